@@ -1,0 +1,3 @@
+from obbstack.cli.main import main
+
+main()

@@ -1,0 +1,18 @@
+"""Array types, and the decorator of compiled loops."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def compiled(function: Function) -> Function:
+    """Compile a loop on first use and keep the machine code on disk."""
+    return cast(Function, numba.njit(cache=True, nogil=True, error_model="numpy")(function))

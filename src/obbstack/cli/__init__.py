@@ -1,0 +1,1 @@
+"""The command line. Each command imports what it needs when it runs, so `--help` is instant."""

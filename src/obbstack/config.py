@@ -1,0 +1,340 @@
+"""The config file: its keys, their defaults, and messages that point at the line at fault."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+import yaml
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
+
+from obbstack.errors import InputError, suggest
+from obbstack.files import parse_yaml, read_text
+from obbstack.presets import architecture, preset
+from obbstack.settings import Inference, Merging, Recipe, Tiling
+
+Keys = tuple[str | int, ...]
+Group = TypeVar("Group")
+SPLITS = ("train", "val", "test")
+
+
+class SettingError(InputError):
+    """A fault at a path of keys, which `explained` turns into a file and line."""
+
+    def __init__(self, keys: Keys, cause: str) -> None:
+        super().__init__(f"{'.'.join(map(str, keys))}: {cause}" if keys else cause)
+        self.keys = keys
+
+
+def _existing(path: Path, info: ValidationInfo) -> Path:
+    path = Path((info.context or {}).get("base", "."), path.expanduser()).resolve()
+    if not path.exists():
+        raise ValueError(f"{path} does not exist")
+    return path
+
+
+def _listed(value: Any) -> Any:
+    return value if value is None or isinstance(value, list | tuple) else [value]
+
+
+Existing = Annotated[Path, AfterValidator(_existing)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+Split = Literal["train", "val", "test"]
+PerSplit = Annotated[
+    dict[
+        Literal["train", "val", "test", "all"],
+        Annotated[tuple[Existing, ...], BeforeValidator(_listed)],
+    ],
+    BeforeValidator(lambda value: value if isinstance(value, dict) else {"all": value}),
+]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, value: Any) -> Any:
+        for key in (
+            value if isinstance(value, dict) and cls.model_config["extra"] == "forbid" else ()
+        ):
+            if key not in cls.model_fields:
+                raise SettingError((key,), f"unknown key. {suggest(str(key), cls.model_fields)}")
+        return value
+
+
+class Reading(Section):
+    format: str | None = Field(
+        None, description="The files' format, if it is not to be found from them."
+    )
+    names: Names | None = Field(
+        None, description="Class names in order, for formats that number them."
+    )
+    aliases: dict[str, str] = Field({}, description="Class renames, as `old: new`.")
+    image_size: tuple[int, int] | None = Field(
+        None, description="Width and height, for YOLO text without images."
+    )
+    class_column: str | None = Field(None, description="The class column of a map layer or table.")
+    layer: str | None = Field(None, description="The layer, in a file that has several.")
+
+
+class Dataset(Reading):
+    images: PerSplit = Field(
+        {}, description="A folder or image, a list of them, or such for each split."
+    )
+    labels: PerSplit = Field(description="A file or folder of labels in any format, likewise.")
+    splits: dict[Split, Existing] = Field({}, description="A file of scene names for each split.")
+    classes: Names | None = Field(
+        None, description="All classes; a label of another is then an error."
+    )
+    ignore_classes: Names = Field((), description="Classes whose labels are left out.")
+    area: Existing | None = Field(None, description="A map layer of the ground that was labelled.")
+    bands: tuple[Annotated[int, Field(ge=1)], ...] | None = Field(
+        None, description="One band, or the three for red, green and blue."
+    )
+    resolution: float | None = Field(
+        None, gt=0, description="Metres a pixel, to which all scenes are resampled."
+    )
+    count_difficult: bool = Field(
+        False, description="Score difficult objects like any other, as DOTA 1.5 does."
+    )
+    split_seed: int = Field(0, ge=0, description="Seeds the splits that are not given.")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.bands is not None and len(self.bands) not in (1, 3):
+            raise SettingError(("bands",), "give one band or three")
+        return self
+
+
+class Resources(Section):
+    gpu: int = Field(
+        1, ge=0, le=1, description="GPUs that training and detection ask a scheduler for."
+    )
+    threads: int | None = Field(
+        None, ge=1, description="By default 8 on a cluster, else an equal share of the cores."
+    )
+    mem_mb: int | None = Field(
+        None, ge=100, description="Memory; each retry asks for as much again."
+    )
+    runtime: int | None = Field(
+        None, ge=1, description="Minutes that one attempt at training may take."
+    )
+
+
+class Imported(Reading):
+    detections: dict[Literal["val", "test"], Existing] = Field(
+        description="A file, folder or zip for val and for test."
+    )
+    tiles: Literal["auto", "keep"] = Field(
+        "auto", description="`keep` leaves names like `P1__1024__0___0` unmerged."
+    )
+    trained_on: Existing | None = Field(
+        None, description="A file of the scenes that it learned from."
+    )
+    scenes: Existing | None = Field(
+        None, description="A file of the scenes that it was run on, if not all."
+    )
+
+
+class Trained(Section):
+    """Other keys are the settings of `obbstack.settings`."""
+
+    model_config = ConfigDict(extra="allow")
+    model: str = Field(description="A built-in model, or `module:Class` for your own.")
+    size: Literal["paper", "small"] = Field(
+        "paper", description="`small` is for CPUs and quick trials."
+    )
+    pretrained: bool | Existing = Field(
+        True,
+        union_mode="left_to_right",
+        description="Fetch the backbone's weights by name, or not, or from this safetensors file.",
+    )
+    start_from: Existing | None = Field(
+        None, description="An earlier run's weights file; its classes may differ."
+    )
+    resources: Resources = Field(Resources(), description="Overrides the top-level `resources`.")
+
+    def groups(self) -> tuple[type, ...]:
+        return Tiling, architecture(self.model).network, Recipe, Inference, Merging
+
+    def settings(self) -> dict[str, Any]:
+        """The size's preset with this member's own keys, before anything follows from the data."""
+        chosen = dict(self.model_extra or {})
+        if "scales" in chosen:
+            chosen["scales"] = _listed(chosen["scales"])
+        return preset(self.model, self.size, chosen | {"pretrained": self.pretrained})
+
+    @model_validator(mode="after")
+    def _known_settings(self) -> Self:
+        try:
+            known = [field.name for group in self.groups() for field in fields(group)]
+        except InputError as error:
+            raise SettingError(("model",), str(error)) from None
+        for key in self.model_extra or {}:
+            if key not in known:
+                raise SettingError(
+                    (key,),
+                    f"unknown key for {self.model}. {suggest(key, [*known, *Trained.model_fields])}",
+                )
+        tiling, _, recipe, *_ = (settings_group(group, self.settings()) for group in self.groups())
+        if not all(0.01 <= scale <= 8 for scale in tiling.scales):
+            raise SettingError(("scales",), "each must be from 0.01 to 8")
+        if recipe.batch % recipe.accumulate:
+            raise SettingError(("accumulate",), f"must divide the batch of {recipe.batch}")
+        if recipe.distil_epochs and self.model != "redet":
+            raise SettingError(("distil_epochs",), "only redet is distilled")
+        return self
+
+
+def _member(value: Any, info: ValidationInfo) -> Trained | Imported:
+    kind = Imported if isinstance(value, dict) and "detections" in value else Trained
+    return kind.model_validate(value, context=info.context)
+
+
+class Ensemble(Section):
+    method: Literal["auto", "nms", "wbf", "calibrated-nms", "obbstacking", "context"] = Field(
+        "auto", description="How members are fused."
+    )
+    iou: float = Field(
+        0.5, ge=0, lt=1, description="Clustering threshold of nms, wbf and obbstacking."
+    )
+    weights: dict[str, Annotated[float, Field(gt=0)]] = Field(
+        {}, description="Member weights for wbf."
+    )
+    precision: float | None = Field(
+        None, gt=0, le=1, description="Cut map output for this precision, not the best F1."
+    )
+    recall: float | None = Field(
+        None, gt=0, le=1, description="Cut map output for this recall, not the best F1."
+    )
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.weights and self.method != "wbf":
+            raise SettingError(("weights",), "only wbf takes member weights")
+        if self.iou != 0.5 and self.method not in ("nms", "wbf", "obbstacking"):
+            raise SettingError(("iou",), "only nms, wbf and obbstacking take it")
+        if self.precision and self.recall:
+            raise SettingError(("recall",), "give precision or recall, not both")
+        return self
+
+
+class Config(Section):
+    dataset: Dataset
+    members: dict[str, Annotated[Trained | Imported, BeforeValidator(_member)]] = Field(
+        min_length=1, max_length=62
+    )
+    ensemble: Ensemble = Ensemble()
+    device: Literal["auto", "cuda", "cpu"] = Field(
+        "auto", description="`auto` takes a GPU where there is one."
+    )
+    require_gpu: bool = Field(
+        False,
+        description="`auto` means `cuda` in jobs that ask for a GPU. The slurm profile sets this.",
+    )
+    resources: Resources = Resources()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for name, member in self.members.items():
+            if not re.fullmatch(r"\w[\w.-]{0,63}", name) or name in (
+                "ensemble",
+                "nms",
+                "wbf",
+                "obbstacking",
+            ):
+                raise SettingError(
+                    ("members", name),
+                    "a name has letters, digits, _ . - and is not a method's or 'ensemble'",
+                )
+            if isinstance(member, Imported) and len(member.detections) < 2:
+                raise SettingError(("members", name, "detections"), "give both val and test")
+        for name in self.ensemble.weights:
+            if name not in self.members:
+                raise SettingError(
+                    ("ensemble", "weights", name), f"no such member. {suggest(name, self.members)}"
+                )
+        return self
+
+
+def _first_fault(error: ValidationError) -> SettingError:
+    fault = error.errors()[-1 if "bool" in error.errors()[0]["loc"] else 0]
+    keys = tuple(key for key in fault["loc"] if key not in ("all", "[key]") and "[" not in str(key))
+    cause = fault.get("ctx", {}).get("error")
+    if isinstance(cause, SettingError):
+        return SettingError(keys + cause.keys, str(cause).split(": ", 1)[1])
+    if fault["type"] == "literal_error" and isinstance(fault["input"], str):
+        choices = re.findall(r"[\w-]+", fault["ctx"]["expected"].replace(" or ", " "))
+        cause = f"unknown value '{fault['input']}'. {suggest(fault['input'], choices)}"
+    elif fault["type"] == "model_type":
+        cause = "expected keys and values here"
+    return SettingError(keys, str(cause or fault["msg"]))
+
+
+def settings_group(group: type[Group], settings: Mapping[str, Any]) -> Group:
+    """Build one of the settings dataclasses from the keys that belong to it."""
+    own = {field.name for field in fields(group)}  # type: ignore[arg-type]
+    try:
+        return TypeAdapter(group).validate_python(
+            {key: settings[key] for key in own & set(settings)}
+        )
+    except ValidationError as error:
+        raise _first_fault(error) from None
+
+
+def _line_of(node: Any, keys: Keys) -> int:
+    line = 1
+    for key in keys:
+        pairs = node.value if isinstance(node, yaml.MappingNode) else []
+        for name, value in pairs:
+            if name.value == str(key):
+                line, node = name.start_mark.line + 1, value
+    return line
+
+
+def explained(error: SettingError, file: Path | None) -> InputError:
+    if file is None:
+        return InputError(f"config: {error}")
+    return InputError(
+        f"{file}, line {_line_of(yaml.compose(read_text(file), yaml.SafeLoader), error.keys)}: {error}"
+    )
+
+
+def _refuse_repeats(node: Any, file: Path, depth: int = 0) -> None:
+    """YAML lets a repeated key replace the first, which would silently drop a member."""
+    seen = set()
+    for name, value in node.value if isinstance(node, yaml.MappingNode) and depth < 5 else ():
+        if name.value in seen and name.value != "<<":
+            raise InputError(
+                f"{file}, line {name.start_mark.line + 1}: '{name.value}' is given twice"
+            )
+        seen.add(name.value)
+        _refuse_repeats(value, file, depth + 1)
+
+
+def parse_config(content: Any, file: Path | None) -> Config:
+    """Validate what was read from ``file``, beside which relative paths start."""
+    if file is not None:
+        _refuse_repeats(yaml.compose(read_text(file), yaml.SafeLoader), file)
+    try:
+        return Config.model_validate(content, context={"base": file.parent if file else Path.cwd()})
+    except ValidationError as error:
+        raise explained(_first_fault(error), file) from None
+
+
+def load_config(file: Path) -> Config:
+    return parse_config(parse_yaml(read_text(file), file), file)

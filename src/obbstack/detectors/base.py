@@ -1,0 +1,65 @@
+"""What the training loop and batched inference ask of a detector."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+
+class Targets(NamedTuple):
+    """A batch's labels, padded to one length. Padding rows are harmless boxes, not ``valid``."""
+
+    boxes: Tensor  # (B, N, 5) float32 rectangles in input pixels
+    labels: Tensor  # (B, N) int64
+    valid: Tensor  # (B, N) bool
+
+
+class Candidates(NamedTuple):
+    """A batch's detections before any score floor or NMS."""
+
+    corners: Tensor  # (B, L, 4, 2) float32 input pixels
+    scores: Tensor  # (B, L)
+    labels: Tensor  # (B, L)
+    crowded: Tensor  # (B,) the limit cut off something that could have been a detection
+
+
+class Detector(nn.Module, ABC):
+    """Images are ``(B, 3, H, W)`` RGB floats from 0 to 255, with sides a multiple of 32."""
+
+    limit: int  # how many places in a tile are examined at first
+
+    @abstractmethod
+    def forward(self, images: Tensor, targets: Targets) -> dict[str, Tensor]:
+        """Return the named float32 losses, whose sum is minimised."""
+
+    @abstractmethod
+    def detect(self, images: Tensor, limit: int, floor: float) -> Candidates:
+        """Examine the ``limit`` likeliest places. Scores under ``floor`` will be dropped."""
+
+    def class_rows(self) -> dict[str, int]:
+        """Name the weights whose first axis runs over the classes, with the rows that each has."""
+        return {
+            f"{name}.{kind}": layer.rows_per_class  # type: ignore[misc]
+            for name, layer in self.named_modules()
+            if hasattr(layer, "rows_per_class")
+            for kind in ("weight", "bias")
+        }
+
+
+def per_class(layer: nn.Module, rows: int = 1) -> None:
+    """Mark an output layer, so that weights can be carried over to other classes."""
+    layer.rows_per_class = rows  # type: ignore[assignment]
+
+
+def pick(values: Tensor, index: Tensor) -> Tensor:
+    """Select rows ``(B, S)`` from each image's ``(B, N, ...)`` values."""
+    trailing = values.shape[2:]
+    index = index.view(*index.shape, *[1] * len(trailing)).expand(*index.shape, *trailing)
+    return values.gather(1, index)
+
+
+def label_chunks(targets: Targets, cost_per_label: int, budget: int = 1 << 24) -> list[slice]:
+    """Split the labels so that no tensor has over ``budget`` elements, however crowded a tile."""
+    batch, count = targets.valid.shape
+    step = max(1, budget // (batch * cost_per_label))
+    return [slice(start, start + step) for start in range(0, count, step)]

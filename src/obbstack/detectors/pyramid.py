@@ -1,0 +1,143 @@
+"""Feature maps as one table of cells, read only where a loss or a detection needs them."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from obbstack.detectors.boxes import rotate
+
+
+class FeaturePyramid(nn.Module):
+    """The FPN: maps at strides 4 to 32 in, maps of one width at strides 4 to 64 out."""
+
+    def __init__(
+        self, channels: Sequence[int], width: int, conv: Callable[..., nn.Module] = nn.Conv2d
+    ) -> None:
+        super().__init__()
+        self.lateral = nn.ModuleList(conv(count, width, 1) for count in channels)
+        self.smooth = nn.ModuleList(conv(width, width, 3, padding=1) for _ in channels)
+        for layer in self.modules():
+            initialise(layer)
+
+    def forward(self, maps: list[Tensor]) -> list[Tensor]:
+        sums = [lateral(x) for lateral, x in zip(self.lateral, maps, strict=True)]
+        for level in range(len(sums) - 2, -1, -1):
+            sums[level] = sums[level] + F.interpolate(sums[level + 1], scale_factor=2.0)
+        levels = [smooth(x) for smooth, x in zip(self.smooth, sums, strict=True)]
+        return [*levels, levels[-1][..., ::2, ::2]]
+
+
+def initialise(layer: nn.Module, std: float | None = None) -> None:
+    """Give a convolution or linear layer normal weights, or else Xavier's, and no bias."""
+    if isinstance(layer, nn.Conv2d | nn.Linear):
+        if std is None:
+            nn.init.xavier_uniform_(layer.weight)
+        else:
+            nn.init.normal_(layer.weight, std=std)
+        if layer.bias is not None:
+            nn.init.zeros_(layer.bias)
+
+
+def flatten(maps: Sequence[Tensor]) -> Tensor:
+    """Return ``(B, cells, C)``: level after level, each row by row."""
+    return torch.cat([x.permute(0, 2, 3, 1).flatten(1, 2) for x in maps], 1)
+
+
+class Cells:
+    """The cells of a batch's maps, whose strides double from 4."""
+
+    def __init__(self, maps: Sequence[Tensor]) -> None:
+        # float32, because many small gradients are added into each cell.
+        self.table = flatten(maps).float()
+        self.shapes = [(x.shape[2], x.shape[3]) for x in maps]
+        self.starts = [sum(h * w for h, w in self.shapes[:level]) for level in range(len(maps))]
+
+    def _of_level(self, level: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return start, height and width, chosen on the device so that nothing is uploaded."""
+        start = height = width = torch.zeros_like(level)
+        for k, (first, (h, w)) in enumerate(zip(self.starts, self.shapes, strict=True)):
+            here = level == k
+            start, height, width = start + here * first, height + here * h, width + here * w
+        return start, height, width
+
+    def _rows(self, level: Tensor, row: Tensor, column: Tensor) -> tuple[Tensor, Tensor]:
+        """Return rows of the whole batch's table, and whether each cell is inside its map."""
+        start, height, width = self._of_level(level)
+        batch, cells, _ = self.table.shape
+        image = torch.arange(batch, device=level.device).view(-1, *[1] * (level.dim() - 1))
+        inside = ((row >= 0) & (row < height)) & ((column >= 0) & (column < width))
+        return (image * cells + start + row * width + column) * inside, inside
+
+    def patches(self, cell: Tensor, radius: int) -> tuple[Tensor, Tensor]:
+        """Cut zero-padded squares about cells ``(B, N)``.
+
+        Returns ``(B * N, C, side, side)`` and the mask ``(B * N, 1, side, side)`` of real cells.
+        """
+        cell = cell[..., None, None]
+        level = torch.stack([cell >= start for start in self.starts]).sum(0) - 1
+        start, _, width = self._of_level(level)
+        steps = torch.arange(-radius, radius + 1, device=cell.device)
+        row, column = (cell - start) // width + steps[:, None], (cell - start) % width + steps
+        rows, inside = self._rows(level, row, column)
+        values = F.embedding(rows, self.table.flatten(0, 1)) * inside[..., None]
+        return values.flatten(0, 1).permute(0, 3, 1, 2), inside.flatten(0, 1)[:, None]
+
+    def roi_align(self, rois: Tensor, level: Tensor, bins: int = 7, samples: int = 2) -> Tensor:
+        """Rotated RoIAlign of ``(B, R, 5)`` boxes, each from its level: ``(B, R, bins, bins, C)``.
+
+        Columns run along ``w``. A bin is the mean of ``samples`` squared bilinear samples, with
+        zeros outside the map, taken as one weighted sum of table rows.
+        """
+        device, level = rois.device, level[..., None, None, None, None]
+        x, y, w, h, angle = rois[..., None, None, None, None, :].unbind(-1)
+        steps = (torch.arange(bins * samples, device=device) + 0.5) / (bins * samples) - 0.5
+        steps = steps.view(bins, samples)
+        along, across = steps[None, :, None, :] * w, steps[:, None, :, None] * h
+        dx, dy = rotate(along, across, angle)
+        stride = 4 * 2**level
+        column, row = (x + dx) / stride - 0.5, (y + dy) / stride - 0.5
+        pair = torch.arange(2, device=device)
+        left, top = column.floor(), row.floor()
+        weight_x = 1 - ((column - left)[..., None, None] - pair).abs()
+        weight_y = 1 - ((row - top)[..., None, None] - pair[:, None]).abs()
+        rows, inside = self._rows(
+            level[..., None, None],
+            top.long()[..., None, None] + pair[:, None],
+            left.long()[..., None, None] + pair,
+        )
+        weights = weight_x * (weight_y / samples**2) * inside
+        taps = 4 * samples**2
+        pooled = F.embedding_bag(
+            rows.reshape(-1, taps),
+            self.table.flatten(0, 1),
+            per_sample_weights=weights.reshape(-1, taps),
+            mode="sum",
+        )
+        return pooled.view(*rois.shape[:2], bins, bins, -1)
+
+
+class Head(nn.Module):
+    """A 3 x 3 convolution, ReLU and an output convolution, run densely or at chosen cells."""
+
+    def __init__(self, width: int, hidden: int, outputs: int, kernel: int = 1) -> None:
+        super().__init__()
+        self.radius = 1 + kernel // 2
+        self.hidden = nn.Conv2d(width, hidden, 3, padding=1)
+        self.output = nn.Conv2d(hidden, outputs, kernel, padding=kernel // 2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.output.forward(self.hidden(x).relu_()).float()
+
+    def at(self, patches: Tensor, inside: Tensor) -> Tensor:
+        """Return the dense result ``(N, outputs)`` at the centres of ``Cells.patches``."""
+        side = patches.shape[-1]
+        margin = side // 2 - self.radius
+        outer, inner = slice(margin, side - margin), slice(margin + 1, side - margin - 1)
+        hidden = F.conv2d(patches[..., outer, outer], self.hidden.weight, self.hidden.bias).relu()
+        # The dense output convolution sees zeros beyond the map, not the hidden layer's bias.
+        hidden = (hidden * inside[..., inner, inner]).flatten(1)
+        # Box coordinates need more than bfloat16's three digits.
+        with torch.autocast(patches.device.type, enabled=False):
+            return F.linear(hidden.float(), self.output.weight.flatten(1), self.output.bias)

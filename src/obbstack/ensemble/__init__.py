@@ -1,0 +1,1 @@
+"""Fusing the members' detections. Knows tables, not files, and never imports torch."""

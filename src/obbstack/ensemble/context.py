@@ -1,0 +1,149 @@
+"""The context stacker, which learns boxes as well as scores.
+
+It corrects each member's boxes, clusters and blends them, scores each cluster from its votes,
+and then looks again with the neighbours' scores known. One pass serves fitting and fusing: given
+labels, each stage is first fitted to what the stages before it produced.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from obbstack.arrays import Floats
+from obbstack.ensemble.baselines import calibrated_logits, fit_curves
+from obbstack.ensemble.blending import blended, fit_blend
+from obbstack.ensemble.corrections import corrected, fit_correction, rectangles_of
+from obbstack.ensemble.linear import (
+    Features,
+    apply_curve,
+    fit_by_class,
+    logistic,
+    logit,
+    predict_by_class,
+    sigmoid,
+    smoothed,
+)
+from obbstack.ensemble.pool import Clusters, Pool, cluster
+from obbstack.ensemble.surroundings import likeness, rivalry, scene_statistics
+from obbstack.ensemble.targets import fit_calibration, require_hits, verdicts
+from obbstack.geometry.rectangles import to_corners
+from obbstack.table import Boxes
+
+CLUSTER_IOU = 0.4
+PENALTY = {"vote": 0.5, "member": 8.0, "context": 4.0, "class": 8.0}
+PER_CLASS = ("mean vote", "log size", "log size squared", "log aspect")
+
+
+def _scored(boxes: Boxes, score: Floats, rectangles: Floats | None = None) -> Boxes:
+    corners = boxes.corners if rectangles is None else to_corners(rectangles)
+    return replace(boxes, corners=corners, columns={**boxes.columns, "score": score})
+
+
+def _fit_score(boxes: Boxes, features: Features, labels: Boxes) -> dict[str, Any]:
+    """Aim half at hits, and half at how many of the stricter IoUs a hit would also pass."""
+    rows, hit, quality = verdicts(labels, boxes)
+    require_hits(int(hit.sum()))
+    penalty = {name: PENALTY["member" if ":" in name else "context"] for name in features}
+    penalty |= {"mean vote": PENALTY["vote"], "bias": 0.01}
+    own = dict.fromkeys(
+        (*PER_CLASS, "bias", *(n for n in features if n.startswith("vote:"))), PENALTY["class"]
+    )
+    chosen = {name: values[rows] for name, values in features.items()}
+    return fit_by_class(
+        chosen,
+        smoothed((hit + quality) / 2),
+        boxes.label[rows],
+        boxes.classes,
+        logistic,
+        penalty,
+        own,
+    )
+
+
+def _votes(
+    clusters: Clusters, confidence: Floats, classes: Mapping[str, list[str]]
+) -> dict[str, Floats]:
+    """Describe the votes. A member that could not have voted is given the others' average."""
+    pool, boxes = clusters.pool, clusters.pool.boxes
+    knows = pool.finds | np.array([np.isin(boxes.classes, classes[name]) for name in pool.members])
+    able = knows[:, boxes.label[clusters.leader]] & pool.looked[:, boxes.scene[clusters.leader]]
+    voters, strength = able.sum(0), np.log1p(np.exp(logit(confidence) + 5))
+    features = {
+        "mean vote": logit(clusters.sum(confidence) / voters),
+        "best vote": logit(confidence[clusters.leader]),
+        "turnout": clusters.sum() / voters,
+        "alone": (clusters.sum() == 1) & (voters > 1),
+    }
+    for kind, values in (("vote", strength), ("present", np.ones(len(boxes)))):
+        table = np.where(able, clusters.by_member(values, 0.0), clusters.sum(values) / voters)
+        features |= {f"{kind}: {name}": row for name, row in zip(pool.members, table, strict=True)}
+    return features
+
+
+def _shape(rectangles: Floats) -> dict[str, Floats]:
+    w, h = np.log(rectangles[:, 2]), np.log(rectangles[:, 3])
+    size = (w + h) / 2
+    aspect, slant = np.minimum(np.abs(w - h), 3), np.abs(np.sin(2 * rectangles[:, 4]))
+    return {"log size": size, "log size squared": size**2, "log aspect": aspect, "slant": slant}
+
+
+def _run(pool: Pool, model: dict[str, Any], labels: Boxes | None) -> Boxes:
+    def stage(name: str, fit: Callable[[Boxes], Any]) -> Any:
+        if labels is not None:
+            model[name] = fit(labels)
+        return model[name]
+
+    def confidence_in(name: str) -> Floats:
+        return (
+            sigmoid(calibrated_logits(pool, stage(name, lambda truth: fit_curves(pool, truth))))
+            + 1e-12
+        )
+
+    def score_of(name: str) -> Floats:
+        weights = stage(name, lambda truth: _fit_score(fused, features, truth))
+        return sigmoid(predict_by_class(weights, features, fused.label, fused.classes))
+
+    found = {
+        name: np.array(pool.boxes.classes)[row].tolist()
+        for name, row in zip(pool.members, pool.finds, strict=True)
+    }
+    classes = stage("classes", lambda _: found)
+    raw = _scored(pool.boxes, confidence_in("raw calibration"))
+    rectangles = rectangles_of(raw.corners)
+    for m, name in enumerate(pool.members):
+        rows = np.flatnonzero(pool.member == m)
+        own = raw.take(rows)
+        correction = stage(
+            f"correction: {name}", lambda truth: fit_correction(own, rectangles[rows], truth)
+        )  # noqa: B023
+        rectangles[rows] = corrected(correction, own, rectangles[rows])
+    pool = replace(pool, boxes=_scored(raw, pool.boxes.score, rectangles))
+    confidence = confidence_in("calibration")
+
+    clusters = cluster(pool, stage("iou", lambda _: CLUSTER_IOU), confidence)
+    blend = stage("blend", lambda truth: fit_blend(clusters, rectangles, confidence, truth))
+    rectangles, agreement = blended(blend, clusters, rectangles, confidence)
+    features = _votes(clusters, confidence, classes) | _shape(rectangles) | {"agreement": agreement}
+    fused = clusters.fused(sigmoid(features["mean vote"]), to_corners(rectangles))
+    fused = _scored(fused, score_of("first score"))
+
+    pulls, support = likeness(fused, rectangles)
+    correction = stage("correction", lambda truth: fit_correction(fused, rectangles, truth, pulls))
+    rectangles = corrected(correction, fused, rectangles, pulls)
+    fused = _scored(fused, fused.score, rectangles)
+    features |= support | rivalry(fused) | scene_statistics(fused, rectangles)
+    fused = _scored(fused, score_of("score"))
+    curve = stage("probability", lambda truth: fit_calibration(truth, fused))
+    return _scored(fused, sigmoid(apply_curve(curve, fused.score)))
+
+
+def fit_context(pool: Pool, labels: Boxes) -> dict[str, Any]:
+    model: dict[str, Any] = {}
+    _run(pool, model, labels)
+    return model
+
+
+def fuse_context(pool: Pool, parameters: Mapping[str, Any]) -> Boxes:
+    return _run(pool, dict(parameters), None)

@@ -1,0 +1,1 @@
+"""Scoring detections against labels, by the DOTA protocol."""

@@ -1,0 +1,1 @@
+"""Label and result files, one module for each format, behind `reading` and `writing`."""

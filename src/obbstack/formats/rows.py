@@ -1,0 +1,163 @@
+"""Collecting boxes from any format, and the checks that all of them pass."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from obbstack.arrays import Floats, Mask
+from obbstack.errors import InputError, some, suggest
+from obbstack.formats.options import Options
+from obbstack.geometry.overlap import areas
+from obbstack.geometry.rectangles import to_corners, untangle
+from obbstack.names import class_key, composed
+from obbstack.progress import log
+from obbstack.table import Boxes, encode, positions
+
+Where = Callable[[int], str]  # names the file and line of a row
+MAX_COORDINATE = 1e9
+
+
+def _refuse(bad: Mask, where: Where, cause: Callable[[int], str]) -> None:
+    if bad.any():
+        row = int(bad.argmax())
+        raise InputError(f"{where(row)}: {cause(row)}")
+
+
+def _note(rows: Mask, where: Where, what: str) -> None:
+    if count := int(rows.sum()):
+        first = "; ".join(where(row) for row in np.flatnonzero(rows)[:5])
+        log.warning("%s (%d): %s%s", what, count, first, "; ..." if count > 5 else "")
+
+
+def _check_class_names(labels: Boxes, where: Where, allowed: Sequence[str] | None) -> None:
+    def name(row: int) -> str:
+        return labels.classes[labels.label[row]]
+
+    if allowed is not None:
+        _refuse(
+            positions(labels.classes, allowed)[labels.label] < 0,
+            where,
+            lambda row: f"unknown class '{name(row)}'. {suggest(name(row), allowed)}",
+        )
+    by_use = np.argsort(np.bincount(labels.label, minlength=len(labels.classes)), kind="stable")
+    usual = {class_key(labels.classes[k]): labels.classes[k] for k in by_use}
+    _refuse(
+        np.array([usual[class_key(label)] != label for label in labels.classes], bool)[
+            labels.label
+        ],
+        where,
+        lambda row: f"class '{name(row)}' is elsewhere spelled '{usual[class_key(name(row))]}'",
+    )
+
+
+def checked(boxes: Boxes, where: Where, options: Options) -> Boxes:
+    """Refuse what has no meaning, and mend what has just one. Changes ``boxes.corners`` in place."""
+    boxes = boxes.rename(
+        [composed(name) for name in boxes.scenes],
+        [options.alias(composed(name)) for name in boxes.classes],
+    )
+    corners = boxes.corners
+    if not (-MAX_COORDINATE < corners.min(initial=0) and corners.max(initial=0) < MAX_COORDINATE):
+        sane = (np.abs(corners) < MAX_COORDINATE).all((1, 2))
+        _refuse(~sane, where, lambda _: "a coordinate is NaN, infinite or beyond a billion")
+    for names, codes, what in (
+        (boxes.scenes, boxes.scene, "scene"),
+        (boxes.classes, boxes.label, "class"),
+    ):
+        if "" in names:
+            _refuse(codes == names.index(""), where, lambda _, what=what: f"no {what} name")  # type: ignore[misc]
+    crossed = untangle(corners)
+    if "score" in boxes.columns:
+        score = boxes.score
+        _refuse(
+            ~((score >= 0) & (score <= 1)),
+            where,
+            lambda row: f"score {score[row]} is not from 0 to 1",
+        )
+        return boxes
+    _check_class_names(boxes, where, options.classes)
+    _note(crossed, where, "reordered the corners of labels that crossed themselves")
+    flat = areas(corners) <= 1e-9 * ((corners[:, 0] - corners[:, 2]) ** 2).sum(1)
+    _note(flat, where, "left out labels of no area")
+    boxes = replace(boxes, columns={**boxes.columns, "difficult": boxes.difficult}).take(~flat)
+    return boxes if options.classes is None else boxes.recode(classes=options.classes)
+
+
+def rectangle(cx: Any, cy: Any, w: Any, h: Any, radians: Any = 0.0) -> Floats:
+    return to_corners(np.array([[cx, cy, w, h, radians]], np.float64))[0]  # type: ignore[no-any-return]
+
+
+def quadrilateral(points: Any) -> Floats:
+    """Keep four corners as they are; any other outline becomes its smallest rectangle."""
+    outline = np.asarray(points, np.float64).reshape(-1, 2)
+    if len(outline) == 5 and (outline[0] == outline[4]).all():
+        outline = outline[:4]
+    if len(outline) == 4:
+        return outline
+    if not len(outline) or not np.isfinite(outline).all():
+        raise ValueError("an outline needs finite corners")
+    import shapely  # slow to import, and most formats never need it
+
+    box = shapely.oriented_envelope(shapely.multipoints(outline - outline[0]))
+    return np.resize(shapely.get_coordinates(box), (4, 2)) + outline[0]  # type: ignore[no-any-return]
+
+
+@contextmanager
+def located(where: str) -> Iterator[None]:
+    """Report a missing or malformed field of a structured file as bad input."""
+    try:
+        yield
+    except InputError:
+        raise
+    except KeyError as error:
+        raise InputError(f"{where}: {error} is missing") from None
+    except (ValueError, TypeError, IndexError, AttributeError, OverflowError) as error:
+        raise InputError(f"{where}: malformed: {error}") from None
+
+
+class Rows:
+    """Boxes gathered one at a time. ``scenes`` and ``classes`` take the names that have none."""
+
+    def __init__(self) -> None:
+        self.scenes: list[str] = []
+        self.classes: list[str] = []
+        self.skipped: list[str] = []
+        self._rows: list[tuple[str, str, str, Floats, bool, float | None]] = []
+
+    def add(
+        self,
+        where: str,
+        scene: str,
+        label: Any,
+        points: Any,
+        difficult: Any = False,
+        score: Any = None,
+    ) -> None:
+        hard = str(difficult or 0).strip().lower() not in ("0", "false", "no", "")
+        number = None if score is None else float(score)
+        self._rows.append((where, scene, str(label).strip(), quadrilateral(points), hard, number))
+
+    def finish(self, options: Options, listed: bool = True) -> Boxes:
+        if self.skipped:
+            log.warning(
+                "left out %d shapes that are no areas: %s", len(self.skipped), some(self.skipped, 3)
+            )
+        where, scene, label, corners, hard, score = (
+            zip(*self._rows, strict=True) if self._rows else [()] * 6
+        )
+        columns: dict[str, Any] = {"difficult": np.array(hard, bool)}
+        if any(value is not None for value in score):
+            _refuse(
+                np.array([value is None for value in score]),
+                where.__getitem__,
+                lambda _: "no score",
+            )
+            columns = {"score": np.array(score, np.float64)}
+        scenes, scene_codes = encode([*scene, *self.scenes])
+        classes, label_codes = encode([*label, *self.classes])
+        codes = scene_codes[: len(scene)], label_codes[: len(label)]
+        table = Boxes(scenes, classes, *codes, np.array(corners).reshape(-1, 4, 2), columns, listed)
+        return checked(table, where.__getitem__, options)

@@ -1,0 +1,1 @@
+"""Scenes, their tiles, and merging what was found in the tiles."""

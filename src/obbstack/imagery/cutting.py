@@ -1,0 +1,76 @@
+"""Cutting a scene's pixels and labels into tiles."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from rasterio.windows import Window
+
+from obbstack.arrays import Floats, Ints
+from obbstack.geometry.neighbours import overlapping_pairs
+from obbstack.geometry.overlap import paired_intersections
+from obbstack.geometry.rectangles import to_corners, to_rectangles
+from obbstack.imagery.grid import Tile
+from obbstack.imagery.radiometry import Pixels, Radiometry, read_rgb
+from obbstack.imagery.scenes import open_scene
+
+MIN_VISIBLE = 0.7  # a tile keeps, whole, each object of which it shows this share
+_READ_PIXELS = 1 << 22  # at a time, so that deep pixels are never held for a whole strip
+
+
+def _strips(dataset: Any, radiometry: Radiometry, tiles: Sequence[Tile]) -> Iterator[Pixels]:
+    """Yield each tile's window, reading every row once: PNG and JPEG cannot seek backwards."""
+    strip, top = np.empty((0, dataset.width, 3), np.uint8), 0
+    for (y, height), row in groupby(tiles, lambda tile: (tile.y, tile.height)):
+        kept = strip[y - top :][:height] if y >= top else strip[:0]
+        strip, top = np.empty((height, dataset.width, 3), np.uint8), y
+        strip[: len(kept)] = kept
+        step = max(1, _READ_PIXELS // dataset.width)
+        for start in range(len(kept), height, step):
+            window = Window(0, y + start, dataset.width, min(step, height - start))
+            strip[start : start + step] = read_rgb(dataset, radiometry, window)
+        yield from (strip[:, tile.x : tile.x + tile.width] for tile in row)
+
+
+def read_tiles(path: Path, tiles: Sequence[Tile], radiometry: Radiometry) -> Iterator[Pixels]:
+    """Yield each tile's ``(H, W, 3)`` pixels, holding one row of tiles in memory."""
+    with open_scene(path) as dataset:
+        for tile, pixels in zip(tiles, _strips(dataset, radiometry, tiles), strict=True):
+            if tile.scale == 1:
+                yield pixels
+                continue
+            rows, columns = tile.shape
+            # The box makes the scale exact even where the window's size does not divide.
+            box = (0, 0, min(columns / tile.scale, tile.width), min(rows / tile.scale, tile.height))
+            image = Image.fromarray(pixels).resize((columns, rows), Image.Resampling.BILINEAR, box)
+            yield np.asarray(image)
+
+
+def outlines(x: Any, y: Any, width: Any, height: Any) -> Floats:
+    """Return the corners of upright windows."""
+    return to_corners(np.stack([x + width / 2, y + height / 2, width, height, 0.0 * x], axis=1))
+
+
+def assign_labels(corners: Floats, tiles: Sequence[Tile]) -> tuple[Ints, Ints, Floats]:
+    """Return, in order of tile: the tile, the label's row, and its rectangle in tile pixels."""
+    x, y, width, height, scale = np.array(tiles, np.float64).T
+    windows, rectangles = outlines(x, y, width, height), to_rectangles(corners)
+    boxes = to_corners(rectangles)
+    row, tile, _ = overlapping_pairs(
+        boxes, np.zeros(len(boxes), np.int64), windows, np.zeros(len(tiles), np.int64)
+    )
+    # An object that leaves the scene is judged by the part that any tile could show.
+    scene = outlines(
+        x[:1] * 0, y[:1] * 0, (x + width).max(keepdims=True), (y + height).max(keepdims=True)
+    )
+    in_scene = paired_intersections(boxes, scene.repeat(len(boxes), 0))
+    seen = paired_intersections(boxes[row], windows[tile]) >= MIN_VISIBLE * in_scene[row]
+    order = np.flatnonzero(seen)[np.lexsort((row[seen], tile[seen]))]
+    row, tile = row[order], tile[order]
+    local = rectangles[row]
+    local[:, :2] -= np.stack([x[tile], y[tile]], axis=1)
+    local[:, :4] *= scale[tile, None]
+    return tile, row, local

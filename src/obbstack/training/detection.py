@@ -1,0 +1,85 @@
+"""Running a member over stored tiles, or straight over a scene."""
+
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from obbstack.imagery.merging import merge_tiles
+from obbstack.imagery.radiometry import Pixels, Radiometry
+from obbstack.imagery.scenes import Scene, open_scene
+from obbstack.imagery.store import PLACE, TileStore
+from obbstack.imagery.tiling import scene_tiles, tiles_of
+from obbstack.progress import Progress
+from obbstack.settings import Inference, Merging, Tiling
+from obbstack.table import Boxes
+from obbstack.training.inference import Predictor
+from obbstack.training.weights import load_weights
+
+READ_AHEAD = 32
+
+
+class Member:
+    def __init__(self, weights: Path, inference: Inference, device: torch.device) -> None:
+        detector, self.classes = load_weights(weights)
+        self.predictor = Predictor(detector, inference, device)
+
+    def detect_stored(self, store: TileStore, shard: int = 0, shards: int = 1) -> Boxes:
+        """Return boxes in tile pixels, with a ``tile`` column, from one run of the store's tiles."""
+        numbers = np.array_split(np.arange(len(store)), shards)[shard]
+
+        def pixels() -> Iterator[Pixels]:
+            progress, pending = Progress("tiles", len(numbers)), deque[Future[Pixels]]()
+            with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+                for done in range(len(numbers)):
+                    pending.extend(
+                        pool.submit(store.pixels, k)
+                        for k in numbers[done + len(pending) : done + READ_AHEAD]
+                    )
+                    yield pending.popleft().result()
+                    progress.update(done + 1)
+
+        found = self.predictor(pixels())
+        tile = numbers[found.tile]
+        columns = {"score": found.score, "tile": tile}
+        return Boxes(
+            store.scenes,
+            self.classes,
+            store.index["scene"][tile],
+            found.label,
+            found.corners,
+            columns,
+            listed=True,
+        )
+
+    def detect_scene(
+        self, name: str, scene: Scene, tiling: Tiling, radiometry: Radiometry, merging: Merging
+    ) -> Boxes:
+        """Stream a scene's windows through the detector and merge the result."""
+        entries: list[dict[str, Any]] = []
+
+        def pixels() -> Iterator[Pixels]:
+            with open_scene(scene.path) as dataset:
+                total = len(tiles_of(scene, dataset.width, dataset.height, tiling))
+            progress = Progress(f"{name}, tiles", total)
+            for entry, tile in scene_tiles(scene, tiling, radiometry):
+                entries.append(entry)
+                yield tile
+                progress.update(len(entries))
+
+        found = self.predictor(pixels())
+        place = {key: np.array([entry[key] for entry in entries])[found.tile] for key in PLACE}
+        boxes = Boxes(
+            (name,),
+            self.classes,
+            0 * found.tile,
+            found.label,
+            found.corners,
+            {"score": found.score},
+            listed=True,
+        )
+        return merge_tiles(boxes, place, merging)

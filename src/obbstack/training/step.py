@@ -1,0 +1,123 @@
+"""One optimiser step, which never waits for the device."""
+
+import copy
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from obbstack.detectors.base import Targets
+from obbstack.settings import Recipe
+from obbstack.training.devices import mixed_precision
+from obbstack.training.sampling import Batch
+
+
+def augment(batch: Batch, side: int, device: torch.device) -> tuple[Tensor, Targets]:
+    """Move a batch to the device, then warp and recolour it there."""
+    pixels, warp, colour, *targets = (
+        tensor.to(device, non_blocking=True) for tensor in (*batch[:3], *batch.targets)
+    )
+    grid = F.affine_grid(warp, [len(warp), 3, side, side], align_corners=False)
+    images = F.grid_sample(pixels.permute(0, 3, 1, 2).float(), grid, align_corners=False)
+    images = torch.baddbmm(colour[..., 3:], colour[..., :3], images.flatten(2))
+    return images.clamp_(0, 255).unflatten(2, (side, side)), Targets(*targets)
+
+
+def rate_share(recipe: Recipe, step: int, steps_per_epoch: int) -> float:
+    """Return the share of the peak learning rate that a step uses."""
+    total = recipe.epochs * steps_per_epoch
+    done = step / total
+    if recipe.schedule == "steps":
+        share = 0.1 ** ((3 * step >= 2 * total) + (12 * step >= 11 * total))
+    elif recipe.schedule == "exponential":
+        share = 0.96 ** (step // steps_per_epoch)
+    else:
+        done, last = (done, 0.02) if recipe.schedule == "cosine" else (max(0, 2 * done - 1), 0.05)
+        share = last + (1 - last) * (1 + math.cos(math.pi * done)) / 2
+    return float(share * min(1, (step + 1) / (min(recipe.warmup_steps, total // 5) + 1)))
+
+
+def _as_stored(tensor: Tensor) -> Tensor:
+    """A contiguous view of a channels-last weight, which fused optimisers would otherwise copy."""
+    return tensor.detach().permute(0, 2, 3, 1) if tensor.dim() == 4 else tensor.detach()
+
+
+def make_optimizer(weights: dict[str, Tensor], recipe: Recipe) -> torch.optim.Optimizer:
+    groups: dict[tuple[float, float], list[Tensor]] = {}
+    for name, parameter in weights.items():
+        spared = recipe.optimizer == "adamw" and (parameter.dim() < 2 or "position_bias" in name)
+        rate = recipe.learning_rate * (recipe.backbone_rate if name.startswith("backbone") else 1)
+        groups.setdefault((rate, 0 if spared else recipe.weight_decay), []).append(parameter)
+    listed = [
+        {"params": parameters, "lr": rate, "peak": rate, "weight_decay": decay}
+        for (rate, decay), parameters in groups.items()
+    ]
+    if recipe.optimizer == "sgd":
+        optimizer = torch.optim.SGD(listed, momentum=0.9, fused=True)
+        # Fused SGD leaves its momentum as garbage if the very first step is skipped.
+        for parameter in weights.values():
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        return optimizer
+    return (torch.optim.AdamW if recipe.optimizer == "adamw" else torch.optim.Adam)(
+        listed, fused=True
+    )
+
+
+class Trainer:
+    """A model, its optimiser and its moving average."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        recipe: Recipe,
+        side: int,
+        steps_per_epoch: int,
+        device: torch.device,
+    ) -> None:
+        self.recipe, self.side, self.steps_per_epoch = recipe, side, steps_per_epoch
+        self.device = device
+        self.model = model.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        self.average = copy.deepcopy(model) if recipe.average_weights else model
+        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.weights = {name: _as_stored(p) for name, p in self.parameters.items()}
+        self.optimizer = make_optimizer(self.weights, recipe)
+        self.live, self.averaged = (
+            [value for value in each.state_dict().values() if value.is_floating_point()]
+            for each in (model, self.average)
+        )
+
+    def step(self, number: int, parts: Sequence[Batch]) -> Tensor:
+        """Learn from one batch and return its loss: NaN, and nothing learned, if not finite."""
+        recipe, loss = self.recipe, torch.zeros((), device=self.device)
+        # Seeding every step makes a resumed run repeat an unbroken one.
+        torch.manual_seed(recipe.seed * 1_000_003 + number + 1)
+        for part in parts:
+            images, targets = augment(part, self.side, self.device)
+            with mixed_precision(self.device):
+                losses = self.model(images, targets)
+            share = torch.stack(list(losses.values())).sum() / len(parts)
+            share.backward()  # type: ignore[no-untyped-call]
+            loss += share.detach()
+        for name, parameter in self.parameters.items():
+            if parameter.grad is not None:
+                self.weights[name].grad = _as_stored(parameter.grad).contiguous()
+            parameter.grad = None
+        norm = nn.utils.clip_grad_norm_(
+            self.weights.values(), recipe.clip_norm or 1e30, foreach=True
+        )
+        broken = ~(norm + loss).isfinite()
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["peak"] * rate_share(recipe, number, self.steps_per_epoch)
+        # Fused optimisers read this flag on the device, as they do for a gradient scaler.
+        self.optimizer.found_inf = broken.float()  # type: ignore[attr-defined]
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        if recipe.average_weights:
+            # The average spans the last tenth of the steps so far, and at most 5,000.
+            torch._foreach_lerp_(self.averaged, self.live, max(2e-4, 10 / (number + 10)))
+        return torch.where(broken, torch.nan, loss)
+
+    def is_finite(self) -> bool:
+        return bool(torch.stack([value.isfinite().all() for value in self.live]).all())

@@ -1,0 +1,303 @@
+"""The plan of a run: every member's resolved settings, and the fingerprint of every step.
+
+Costly results live in ``store/`` under their fingerprint, so an edit never destroys them and going
+back reuses them. Cheap results have fixed names and carry their fingerprint as a rule parameter.
+"""
+
+import os
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter
+
+from obbstack.config import (
+    Config,
+    Ensemble,
+    Imported,
+    Resources,
+    SettingError,
+    Trained,
+    settings_group,
+)
+from obbstack.errors import InputError, some
+from obbstack.files import read_text, write_text
+from obbstack.imagery.grid import tile_grid
+from obbstack.presets import architecture, fitted_to_data, small_epochs
+from obbstack.settings import Network, Tiling
+from obbstack.workflow.digests import FORMAT_MODULES, FileDigests, code_digest, digest
+from obbstack.workflow.survey import Survey, files_read_with, survey
+
+Group = TypeVar("Group")
+SCORED = ("val", "test")
+OUTPUTS = (
+    "store",
+    "members",
+    "ensemble",
+    "bundle",
+    "submissions",
+    "figures",
+    "logs",
+    "results.json",
+    "run.json",
+    "report.html",
+)
+MARKER = "store/.obbstack"
+PLAN = "store/plan.json"
+TILES_IN_SHARD = 20_000
+
+
+@dataclass(frozen=True)
+class TrainedPlan:
+    model: str
+    size: str
+    settings: dict[str, Any]
+    pretrained: bool | Path
+    start_from: Path | None
+    resources: Resources
+    device: str
+    basis: dict[str, Any]  # all that the weights depend on
+    tiles: dict[str, str]  # fingerprints by split, as are the next two
+    detection: dict[str, str]
+    merged: dict[str, str]
+    tile_counts: dict[str, int]
+
+    @property
+    def training(self) -> str:
+        return digest(self.basis)
+
+    def group(self, kind: type[Group]) -> Group:
+        return settings_group(kind, self.settings)
+
+    @property
+    def network(self) -> Network:
+        return self.group(architecture(self.model).network)
+
+    def shards(self, split: str) -> int:
+        return -(-max(self.tile_counts[split], 1) // TILES_IN_SHARD)
+
+
+@dataclass(frozen=True)
+class ImportedPlan:
+    source: Imported
+    merged: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Plan:
+    data: Survey
+    resolution: float | None
+    ensemble: Ensemble
+    trained: dict[str, TrainedPlan]
+    imported: dict[str, ImportedPlan]
+    steps: dict[str, str] = field(
+        default_factory=dict
+    )  # fingerprints of the rules after the members
+
+    @property
+    def members(self) -> list[str]:
+        return sorted([*self.trained, *self.imported])
+
+    @property
+    def baselines(self) -> list[str]:
+        """The methods that are shown beside the ensemble: those of the OBBStacking paper."""
+        return ["nms", "wbf", "obbstacking"] if len(self.members) > 1 else []
+
+    @property
+    def rows(self) -> list[str]:
+        return [*self.members, *self.baselines, "ensemble"]
+
+    def merged(self, member: str, split: str) -> str:
+        return (self.trained.get(member) or self.imported[member]).merged[split]
+
+    def tiling(self, split: str, fingerprint: str) -> Tiling:
+        return next(
+            member.group(Tiling)
+            for member in self.trained.values()
+            if member.tiles[split] == fingerprint
+        )
+
+    def scenes_file(self, split: str) -> str:
+        return f"store/scenes/{split}/{self.data.splits[split].scenes_digest}.json"
+
+    def labels_file(self, split: str) -> list[str]:
+        labels = self.data.splits[split].labels_digest
+        return [f"store/labels/{split}/{labels}.parquet"] if labels else []
+
+    def tiles_file(self, member: str, split: str) -> str:
+        return f"store/tiles/{split}/{self.trained[member].tiles[split]}.parquet"
+
+    def weights_file(self, member: str) -> str:
+        return f"store/weights/{member}/{self.trained[member].training}/weights.safetensors"
+
+    def backbone_file(self, member: str) -> list[str]:
+        own = self.trained[member]
+        return (
+            [f"store/backbones/{own.network.backbone}.safetensors"]
+            if own.pretrained is True
+            else []
+        )
+
+    def found_files(self, member: str, split: str) -> list[str]:
+        own = self.trained[member]
+        return [
+            f"store/found/{member}/{split}/{own.detection[split]}/{k}.parquet"
+            for k in range(own.shards(split))
+        ]
+
+
+def _plan_trained(
+    name: str, member: Trained, config: Config, data: Survey, content: Callable[[Path], str]
+) -> TrainedPlan:
+    assert data.sizes is not None
+    settings = fitted_to_data(member.settings(), member.size, data.sizes)
+    tiling = settings_group(Tiling, settings)
+    if tiling.overlap >= tiling.tile:
+        raise SettingError(
+            ("members", name, "overlap"), f"must be under the tile's {tiling.tile} pixels"
+        )
+    counts = {
+        split: sum(count * len(tile_grid(w, h, tiling, zoom)) for w, h, zoom, count in each.shapes)
+        for split, each in data.splits.items()
+    }
+    if member.size == "small":
+        settings.setdefault("epochs", small_epochs(counts["train"]))
+    _, network, recipe, inference, merging = groups = [
+        settings_group(group, settings) for group in member.groups()
+    ]
+    cutting = [asdict(tiling), data.radiometry, code_digest("tile_scenes")]
+    tiles = {
+        split: digest(cutting, each.scenes_digest, each.labels_digest if split == "train" else None)
+        for split, each in data.splits.items()
+    }
+    # Earlier weights replace the backbone's, and only a teacher needs those of a ReDet.
+    unused = member.start_from is not None or (member.model == "redet" and not recipe.distil_epochs)
+    pretrained = False if unused else member.pretrained
+    module = architecture(member.model).detector.split(":")[0]
+    basis = {"model": member.model, **asdict(tiling), **asdict(network), **asdict(recipe)} | {
+        "pretrained": content(pretrained) if isinstance(pretrained, Path) else pretrained,
+        "start_from": member.start_from and content(member.start_from),
+        "training data": tiles["train"],
+        "code": code_digest("train_member", [module]),
+    }
+    detecting = [basis, asdict(inference), code_digest("detect_tiles")]
+    detection = {split: digest(detecting, tiles[split]) for split in SCORED}
+    merged = {
+        split: digest(detection[split], asdict(merging), code_digest("merge_tiles"))
+        for split in SCORED
+    }
+    resources = config.resources.model_copy(update=member.resources.model_dump(exclude_unset=True))
+    device = (
+        "cuda"
+        if config.device == "auto" and config.require_gpu and resources.gpu
+        else config.device
+    )
+    resolved = {key.name: getattr(group, key.name) for group in groups for key in fields(group)}
+    return TrainedPlan(
+        member.model, member.size, resolved, pretrained, member.start_from, resources, device,
+        basis, tiles, detection, merged, counts,
+    )  # fmt: skip
+
+
+def _plan_imported(
+    name: str, member: Imported, data: Survey, content: Callable[[Path], str]
+) -> ImportedPlan:
+    reading = member.model_dump(exclude={"detections", "trained_on", "scenes"})
+    lists = [path and content(path) for path in (member.trained_on, member.scenes)]
+    code, merged = code_digest("import_member", FORMAT_MODULES), {}
+    for split, path in member.detections.items():
+        merged[str(split)] = digest(
+            reading, lists, code, content(path), data.splits[split].scenes_digest, data.classes
+        )
+        if not (passed := data.folder / f"imported-{merged[split]}").exists():
+            from obbstack.workflow.importing import import_member  # imports numba
+
+            import_member(name, member, split, data)
+            passed.touch()
+    return ImportedPlan(member, merged)
+
+
+def _later_steps(plan: Plan) -> dict[str, str]:
+    splits, ensemble = plan.data.splits, plan.ensemble
+    found = {split: {name: plan.merged(name, split) for name in plan.members} for split in SCORED}
+    method = ensemble.model_dump(include={"method", "iou", "weights"})
+    fit = digest(
+        found["val"],
+        splits["val"].labels_digest,
+        plan.data.classes,
+        method,
+        code_digest("fit_ensemble"),
+    )
+    fuse = digest(fit, found["test"], code_digest("fuse_test"))
+    evaluate = digest(fuse, splits["test"].labels_digest, code_digest("evaluate_run"))
+    return {
+        "fit_ensemble": fit,
+        "fuse_test": fuse,
+        "evaluate_run": evaluate,
+        "export_submissions": digest(fuse, code_digest("export_submissions", FORMAT_MODULES)),
+        "bundle_run": digest(
+            fit, ensemble.model_dump(), plan.resolution, code_digest("bundle_run")
+        ),
+        "write_report": digest(evaluate, code_digest("write_report")),
+    }
+
+
+def claim_directory(out: Path) -> None:
+    """Mark a run directory, unless a run would overwrite files that are not a run's."""
+    if (out / MARKER).exists():
+        return
+    if out.exists() and not out.is_dir():
+        raise InputError(f"{out}: is a file, not a folder for a run")
+    if clash := [
+        name
+        for name in OUTPUTS
+        if (out / name).is_file() or ((out / name).is_dir() and os.listdir(out / name))
+    ]:
+        raise InputError(
+            f"{out}: is not an obbstack run, and a run would overwrite its {some(clash)}"
+        )
+    (out / MARKER).parent.mkdir(parents=True, exist_ok=True)
+    (out / MARKER).touch()
+
+
+def make_plan(config: Config, out: Path) -> Plan:
+    """Check the data and work out every step. Writes only its own notes, in ``out/store``."""
+    claim_directory(out)
+    digests = FileDigests(out / "store/surveys/files.json")
+
+    def content(path: Path) -> str:
+        files = digests(
+            files_read_with(path) if path.is_dir() or path.suffix == ".shp" else [str(path)]
+        )
+        return digest(
+            [
+                (os.path.relpath(file, path) if path.is_dir() else "", each)
+                for file, each in files.items()
+            ]
+        )
+
+    members = dict(sorted(config.members.items()))
+    needs_training = any(isinstance(member, Trained) for member in members.values())
+    data = survey(config.dataset, needs_training, out / "store", digests)
+    trained = {
+        name: _plan_trained(name, m, config, data, content)
+        for name, m in members.items()
+        if isinstance(m, Trained)
+    }
+    imported = {
+        name: _plan_imported(name, m, data, content)
+        for name, m in members.items()
+        if isinstance(m, Imported)
+    }
+    plan = Plan(data, config.dataset.resolution, config.ensemble, trained, imported)
+    plan.steps.update(_later_steps(plan))
+    return plan
+
+
+def save_plan(plan: Plan, out: Path) -> None:
+    write_text(out / PLAN, TypeAdapter(Plan).dump_json(plan, indent=1).decode())
+
+
+def load_plan(out: Path) -> Plan:
+    return TypeAdapter(Plan).validate_json(read_text(out / PLAN))

@@ -1,0 +1,24 @@
+"""Run one member over one shard of tiles."""
+
+from pathlib import Path
+
+from obbstack.formats import parquet
+from obbstack.imagery.store import TileStore
+from obbstack.settings import Inference
+from obbstack.training.detection import Member
+from obbstack.training.devices import claim_device
+from obbstack.workflow.job import Job, run
+
+
+def main(job: Job) -> None:
+    member, tiles = job.params.member, TileStore(Path(job.input.tiles))
+    with claim_device(member.device, job.threads) as device:
+        detector = Member(Path(job.input.weights), member.group(Inference), device)
+        found = detector.detect_stored(
+            tiles, int(job.wildcards.shard), member.shards(job.wildcards.split)
+        )
+    parquet.save(found, job.output.found)
+
+
+if __name__ == "__main__":
+    run(main, snakemake)  # type: ignore[name-defined]  # noqa: F821

@@ -1,0 +1,27 @@
+"""Cut one split into tiles."""
+
+from pathlib import Path
+
+from obbstack.formats import parquet
+from obbstack.imagery.radiometry import Radiometry
+from obbstack.imagery.tiling import write_tiles
+from obbstack.workflow.scene_lists import read_scenes
+from obbstack.workflow.job import Job, run
+
+
+def main(job: Job) -> None:
+    data = job.params.data
+    scenes = read_scenes(Path(job.input.scenes), data.splits[job.wildcards.split].root)
+    labels = parquet.load(job.input.labels[0]) if job.input.labels else None
+    write_tiles(
+        scenes,
+        job.params.tiling,
+        Radiometry(**data.radiometry),
+        Path(job.output.tiles),
+        labels,
+        job.threads,
+    )
+
+
+if __name__ == "__main__":
+    run(main, snakemake)  # type: ignore[name-defined]  # noqa: F821
