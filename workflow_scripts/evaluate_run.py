@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from obbstack.files import write_json
-from obbstack.workflow.results import score_run
 from obbstack.workflow.job import Job, run
+from obbstack.workflow.results import score_run
 
 
 def main(job: Job) -> None:

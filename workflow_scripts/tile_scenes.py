@@ -5,8 +5,8 @@ from pathlib import Path
 from obbstack.formats import parquet
 from obbstack.imagery.radiometry import Radiometry
 from obbstack.imagery.tiling import write_tiles
-from obbstack.workflow.scene_lists import read_scenes
 from obbstack.workflow.job import Job, run
+from obbstack.workflow.scene_lists import read_scenes
 
 
 def main(job: Job) -> None:

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from obbstack.workflow.reporting import report_run
 from obbstack.workflow.job import Job, run
+from obbstack.workflow.reporting import report_run
 
 
 def main(job: Job) -> None:

@@ -34,7 +34,7 @@ Names = Sequence[str] | None
 
 def _frame(boxes: Boxes) -> pd.DataFrame:
     frame: pd.DataFrame = parquet.to_table(boxes).to_pandas()
-    frame.attrs.update(listed=boxes.listed, trained_on=boxes.trained_on)
+    frame.attrs.update(listed=boxes.listed, trained_on=sorted(boxes.trained_on))
     return frame
 
 

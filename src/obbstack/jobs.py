@@ -16,6 +16,7 @@ from obbstack.progress import log
 from obbstack.table import Boxes
 
 Members = Mapping[str, Boxes]
+coverage_log = log.getChild("coverage")
 BOXES_TO_SPOT_A_LEAK = 30_000
 Names = Sequence[str] | None
 
@@ -65,9 +66,11 @@ def _covered(
         result[name] = coverage(
             name, boxes.recode(classes=classes) if elsewhere else boxes, scenes, classes
         )
-        (log.info if result[name].boxes and not result[name].never_looked else log.warning)(
-            "%s: %s", name, result[name]
-        )
+        (
+            coverage_log.info
+            if result[name].boxes and not result[name].never_looked
+            else log.warning
+        )("%s: %s", name, result[name])
     return result
 
 

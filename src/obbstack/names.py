@@ -5,6 +5,12 @@ import unicodedata
 from pathlib import PureWindowsPath
 
 IMAGE_SUFFIXES = frozenset({".tif", ".tiff", ".vrt", ".jp2", ".png", ".jpg", ".jpeg", ".bmp"})
+RUN_OUTPUTS = (
+    *("store", "members", "ensemble", "bundle", "submissions", "figures", "logs"),
+    *("results.json", "run.json", "report.html"),
+)
+RUN_MARKER = "store/.obbstack"
+SHEET_ENDING = ".tiles.png"  # what `check` draws, which must never be taken for a scene
 FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
 DOTA = (

@@ -81,6 +81,7 @@ MODELS = {
             "heatmap_bias": -4.6,
             "rotated_threshold": 0.5,
             "stray_cells": 3,
+            "soft_heatmap": True,
             "iou_loss": True,
             "learning_rate": 2e-3,
             "backbone_rate": 0.2,

@@ -45,6 +45,7 @@ class BBAVectorsNetwork(Network):
         0.8, "Probability above which the vectors are used, not the upright box.", ge=0, le=1
     )
     stray_cells: int = setting(0, "Random cells near each centre that also learn its box.", ge=0)
+    soft_heatmap: bool = setting(False, "Learn box-shaped Gaussians, and not one peak cell each.")
     iou_loss: bool = setting(
         False, "Decode true rectangles, add their IoU to the loss, and weigh errors by box size."
     )

@@ -136,7 +136,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     check.add_argument("config", type=Path)
     check.add_argument(
-        "--sheet", type=Path, metavar="PNG", help="where to draw sample tiles (CONFIG-tiles.png)"
+        "--sheet", type=Path, metavar="PNG", help="where to draw sample tiles (CONFIG.tiles.png)"
     )
 
     run = command(

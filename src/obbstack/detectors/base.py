@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 
 class Targets(NamedTuple):
@@ -63,3 +64,11 @@ def label_chunks(targets: Targets, cost_per_label: int, budget: int = 1 << 24) -
     batch, count = targets.valid.shape
     step = max(1, budget // (batch * cost_per_label))
     return [slice(start, start + step) for start in range(0, count, step)]
+
+
+def quality_focal(logits: Tensor, target: Tensor) -> Tensor:
+    """Cross-entropy against soft targets, fading where the prediction is already near."""
+    return (
+        F.binary_cross_entropy_with_logits(logits, target, reduction="none")
+        * (target - logits.sigmoid()) ** 2
+    )

@@ -11,7 +11,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from obbstack.detectors.backbone import Backbone, ConvNorm
-from obbstack.detectors.base import Candidates, Detector, Targets, label_chunks, per_class
+from obbstack.detectors.base import (
+    Candidates,
+    Detector,
+    Targets,
+    label_chunks,
+    per_class,
+    quality_focal,
+)
 from obbstack.detectors.boxes import TINY, envelope, rotate, rotated_iou, to_corners
 from obbstack.detectors.pyramid import Cells, Head
 from obbstack.settings import BBAVectorsNetwork
@@ -119,6 +126,37 @@ def focal_loss(logits: Tensor, heat: Tensor) -> Tensor:
     return -torch.where(peak, hit, miss).sum() / peak.sum().clamp(min=1)
 
 
+def soft_heatmap_loss(logits: Tensor, targets: Targets) -> Tensor:
+    """Regress Gaussians that have each box's own shape, with no one cell singled out.
+
+    Nobody can tell the very centre of a long ship, so under `focal_loss` large objects score low.
+    """
+    heat, weight = torch.zeros_like(logits), torch.zeros_like(logits[:, 0])
+    rows, columns = (torch.arange(side, device=logits.device) + 0.5 for side in logits.shape[2:])
+    spread = targets.boxes[..., 2:4] / 6 + 0.4
+    mass = 2 * math.pi * spread.prod(-1)
+    for part in label_chunks(targets, logits.shape[2] * logits.shape[3]):
+        x, y, _, _, angle = targets.boxes[:, part, None, None].unbind(-1)
+        along, across = rotate(columns - x, rows[:, None] - y, -angle)
+        long, short = spread[:, part, None, None].unbind(-1)
+        bells = torch.exp(-((along / long) ** 2 + (across / short) ** 2) / 2)
+        bells = (
+            bells
+            / bells.amax((2, 3), keepdim=True).clamp(min=0.1)
+            * targets.valid[:, part, None, None]
+        )
+        channel = targets.labels[:, part, None, None].expand_as(bells)
+        heat = heat.scatter_reduce(1, channel, bells, "amax")
+        # An object counts by the root of its area, or large ones would drown the small.
+        weight = torch.maximum(weight, ((bells > 0.05) * mass[:, part, None, None].rsqrt()).amax(1))
+    weight = torch.where(weight > 0, weight, 0.4)[:, None]
+    return (
+        4
+        * (quality_focal(logits, heat) * weight).sum()
+        / (mass.sqrt() * targets.valid).sum().clamp(min=4)
+    )
+
+
 class Merge(nn.Module):
     """Bring a deep map up to a shallow one's size and mix the two."""
 
@@ -174,7 +212,7 @@ class BBAVectors(Detector):
         network, x = self.network, self.features(images)
         logits = self.heatmap(x)
         boxes = torch.cat([targets.boxes[..., :4] / STRIDE, targets.boxes[..., 4:]], -1)
-        heat = draw_heatmap(targets._replace(boxes=boxes), logits.shape)
+        in_cells = targets._replace(boxes=boxes)
         # A peak often falls beside the true centre, so cells near it may learn the box too.
         strays = boxes.repeat(1, network.stray_cells, 1)
         reach = (1 + strays[..., 2:4] / 3) * (torch.rand_like(strays[..., :2]) - 0.5)
@@ -191,7 +229,9 @@ class BBAVectors(Detector):
             return (F.smooth_l1_loss(found, wanted, reduction="none").mean(-1) * weight).sum()
 
         losses = {
-            "heatmap": focal_loss(logits, heat),
+            "heatmap": soft_heatmap_loss(logits, in_cells)
+            if network.soft_heatmap
+            else focal_loss(logits, draw_heatmap(in_cells, logits.shape)),
             "offset": error(offset, boxes[..., :2] - cell),
             "box": error(shape, encode_shape(boxes, network.variant)),
         }

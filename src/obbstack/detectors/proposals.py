@@ -44,8 +44,9 @@ def encode_midpoints(boxes: Tensor, anchors: Tensor) -> Tensor:
     """Describe a box by its envelope, and where its top and right corners lie along it."""
     outer = envelope(boxes)
     x, y = corner_offsets(*boxes[..., 2:].unbind(-1))
-    top = torch.where(y < y.amin(-1, keepdim=True) + 0.1, x, -torch.inf).amax(-1)
-    right = torch.where(x > x.amax(-1, keepdim=True) - 0.1, y, -torch.inf).amax(-1)
+    top, corner = torch.where(y < y.amin(-1, keepdim=True) + 0.1, x, -torch.inf).max(-1)
+    # The next corner clockwise. Chosen on its own it could be the same one, near upright.
+    right = y.roll(-1, -1).gather(-1, corner[..., None])[..., 0]
     shift = (outer[..., :2] - anchors[..., :2]) / anchors[..., 2:]
     slide = 2 * torch.stack([top, right], -1) / outer[..., 2:]
     return torch.cat([shift, (outer[..., 2:] / anchors[..., 2:]).log(), slide], -1)

@@ -7,7 +7,15 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from obbstack.detectors.backbone import Backbone, ConvNorm
-from obbstack.detectors.base import Candidates, Detector, Targets, label_chunks, per_class, pick
+from obbstack.detectors.base import (
+    Candidates,
+    Detector,
+    Targets,
+    label_chunks,
+    per_class,
+    pick,
+    quality_focal,
+)
 from obbstack.detectors.boxes import rotate, rotated_iou, to_corners
 from obbstack.detectors.pyramid import flatten, initialise
 from obbstack.settings import RTMDetNetwork
@@ -89,13 +97,6 @@ class Tower(nn.Module):
             with torch.autocast(x.device.type, enabled=False):
                 results.append(self.outputs[level](x.float()))
         return flatten(results)
-
-
-def quality_focal(logits: Tensor, target: Tensor) -> Tensor:
-    return (
-        F.binary_cross_entropy_with_logits(logits, target, reduction="none")
-        * (target - logits.sigmoid()) ** 2
-    )
 
 
 @torch.no_grad()

@@ -1,5 +1,7 @@
 """One out-of-fold table of every member and method."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -8,12 +10,13 @@ import numpy as np
 
 from obbstack.arrays import Floats
 from obbstack.ensemble.analyses import analyse, leak_warnings
-from obbstack.ensemble.folds import FOLDS, assign_folds, with_enough_scenes
+from obbstack.ensemble.folds import FOLDS, assign_folds, thinned, with_enough_scenes
 from obbstack.ensemble.pool import Pool
 from obbstack.ensemble.selection import (
     CORRECTED,
     MERIT,
     METHODS,
+    MOST_BOXES_TO_CHOOSE,
     Learner,
     cross_validated,
     fit,
@@ -123,7 +126,7 @@ def compare(pool: Pool, labels: Boxes) -> Comparison:
     learners: dict[str, Learner] = {CORRECTED: fit_corrected_member}
     learners |= {name: partial(fit, name) for name in (METHODS if several else ["auto"])}
     progress, fused, skipped = (
-        Progress("comparing", len(learners) + several * len(pool.members), every=5),
+        Progress("comparing", len(learners), every=5),
         {},
         [],
     )
@@ -136,13 +139,29 @@ def compare(pool: Pool, labels: Boxes) -> Comparison:
     members = {name: pool.boxes.take(pool.member == m) for m, name in enumerate(pool.members)}
     result = tabulate(labels, members, fused, "context" if "context" in fused else "wbf")
     result.analyses, result.warnings = analyses, result.warnings + skipped
-    whole = area_metrics(labels, match(labels, fused[result.method])) if several else None
-    for done, name in enumerate(pool.members if whole is not None else (), len(learners) + 1):
-        rest = pool.only([other for other in pool.members if other != name])
-        try:
-            boxes = cross_validated(rest, labels, fold, learners[result.method])
-        except TooFewHits:
-            boxes = cross_validated(rest, labels, fold, learners["wbf"])
-        result.without[name] = _named(whole - area_metrics(labels, match(labels, boxes)))
-        progress.update(done, f"without {name}")
+    result.without = losses_without(pool, labels, result.method)
     return result
+
+
+def losses_without(pool: Pool, labels: Boxes, method: str) -> dict[str, dict[str, float]]:
+    """Return how much a method's out-of-fold AP falls when each member is dropped."""
+    pool, labels = with_enough_scenes(*thinned(pool, labels, MOST_BOXES_TO_CHOOSE))
+    fold, losses, progress = (
+        assign_folds(labels),
+        {},
+        Progress("members dropped", len(pool.members)),
+    )
+
+    def score(members: Sequence[str]) -> Floats:
+        fused = cross_validated(pool.only(members), labels, fold, partial(fit, method))
+        return area_metrics(labels, match(labels, fused))
+
+    with suppress(TooFewHits):  # then there is no figure to give
+        whole = score(pool.members) if len(pool.members) > 1 else None
+        for done, name in enumerate(pool.members if whole is not None else (), 1):
+            with suppress(TooFewHits):
+                losses[name] = _named(
+                    whole - score([other for other in pool.members if other != name])
+                )
+            progress.update(done)
+    return losses

@@ -74,7 +74,7 @@ def _votes(
         "mean vote": logit(clusters.sum(confidence) / voters),
         "best vote": logit(confidence[clusters.leader]),
         "turnout": clusters.sum() / voters,
-        "alone": (clusters.sum() == 1) & (voters > 1),
+        "alone": 1.0 * ((clusters.sum() == 1) & (voters > 1)),
     }
     for kind, values in (("vote", strength), ("present", np.ones(len(boxes)))):
         table = np.where(able, clusters.by_member(values, 0.0), clusters.sum(values) / voters)

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from obbstack.arrays import Floats
+from obbstack.arrays import Mask
 from obbstack.ensemble.linear import apply_curve, sigmoid
 from obbstack.ensemble.targets import FEWEST_HITS, fit_calibration, verdicts
+from obbstack.evaluation.diagnosis import best_threshold
 from obbstack.geometry.neighbours import suppress
 from obbstack.progress import log
 from obbstack.table import Boxes
@@ -28,38 +29,6 @@ def _as_probabilities(boxes: Boxes, curve: Mapping[str, float]) -> Boxes:
     )
 
 
-def threshold(
-    score: Floats,
-    hit: Floats,
-    objects: int,
-    precision: float | None,
-    recall: float | None,
-    name: str,
-) -> float:
-    """Return the cut with the best F1, or the one that keeps most while meeting a target."""
-    if not hit.any():
-        return 0.5
-    order = np.argsort(-score, kind="stable")
-    score, hits = np.append(score[order], 0.0), hit[order].cumsum()
-    ends = np.flatnonzero(score[:-1] > score[1:])  # a cut cannot part equal scores
-    precisions, recalls = hits[ends] / (ends + 1), hits[ends] / objects
-    if precision is not None:
-        met = precisions >= min(precision, precisions.max())
-        cut = (recalls * met).argmax()
-    elif recall is not None:
-        cut = (recalls >= min(recall, recalls.max())).argmax()
-    else:
-        cut = (hits[ends] / (ends + 1 + objects)).argmax()
-    if precisions[cut] < (precision or 0) or recalls[cut] < (recall or 0):
-        log.warning(
-            "%s: val reaches only precision %.2f at recall %.2f",
-            name,
-            precisions[cut],
-            recalls[cut],
-        )
-    return float(score[ends[cut] : ends[cut] + 2].mean())
-
-
 def fit_cutoffs(
     labels: Boxes, fused: Boxes, precision: float | None = None, recall: float | None = None
 ) -> dict[str, Any]:
@@ -69,13 +38,20 @@ def fit_cutoffs(
     boxes = _as_probabilities(boxes, curve)
     rows, hit, _ = verdicts(labels, boxes)
     objects = np.bincount(labels.label[~labels.difficult], minlength=len(labels.classes))
-    overall = threshold(boxes.score[rows], hit, objects.sum(), precision, recall, "all classes")
-    thresholds = dict.fromkeys(labels.classes, overall)
-    for k in np.flatnonzero(objects >= FEWEST_HITS):
-        own, name = boxes.label[rows] == k, labels.classes[k]
-        thresholds[name] = threshold(
-            boxes.score[rows][own], hit[own], objects[k], precision, recall, name
-        )
+
+    def cut(name: str, own: Mask, count: int) -> float:
+        score, *reached = best_threshold(boxes.score[rows[own]], hit[own], count, precision, recall)
+        if reached[0] < (precision or 0) or reached[1] < (recall or 0):
+            log.warning("%s: val reaches only precision %.2f at recall %.2f", name, *reached)
+        return score
+
+    overall = cut("all classes", np.ones(len(rows), bool), objects.sum())
+    thresholds = {
+        name: cut(name, boxes.label[rows] == k, objects[k])
+        if objects[k] >= FEWEST_HITS
+        else overall
+        for k, name in enumerate(labels.classes)
+    }
     return {"calibration": curve, "thresholds": thresholds}
 
 

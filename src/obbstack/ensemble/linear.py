@@ -133,19 +133,22 @@ def fit_by_class(
     The ridge leaves a rare or unseen class with the shared weights.
     """
     if not len(target):
-        return {"shared": {"bias": 0.0}, "by_class": {}}
+        return {"shared": {"bias": 0.0}, "by_class": {}, "ranges": {}}
+    ranges = {name: [float(x.min()), float(x.max())] for name, x in features.items()}
     shared, by_class = _fit_named(features, target, loss, penalty, 0.0), {}
     offset, present = _predict(shared, features, slice(None)), np.flatnonzero(np.bincount(label))
     for k in present if len(present) > 1 else ():
         rows = np.flatnonzero(label == k)
         own = {name: features[name][rows] for name in class_penalty if name != "bias"}
         by_class[classes[k]] = _fit_named(own, target[rows], loss, class_penalty, offset[rows])
-    return {"shared": shared, "by_class": by_class}
+    return {"shared": shared, "by_class": by_class, "ranges": ranges}
 
 
 def predict_by_class(
     model: Mapping[str, Any], features: Features, label: Ints, classes: Sequence[str]
 ) -> Floats:
+    # A weight is evidence only inside the range that it was fitted on.
+    features = {name: x.clip(*model["ranges"][name]) if name in model["ranges"] else x for name, x in features.items()}
     prediction = _predict(model["shared"], features, slice(None))
     for k, name in enumerate(classes):
         if name in model["by_class"]:

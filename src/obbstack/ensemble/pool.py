@@ -9,8 +9,9 @@ import numpy as np
 from obbstack.arrays import Floats, Ints, Mask
 from obbstack.errors import InputError
 from obbstack.geometry.averaging import average_rectangles, number_clusters
+from obbstack.geometry.moments import equivalent_rectangles
 from obbstack.geometry.neighbours import leaders
-from obbstack.geometry.rectangles import to_corners, to_rectangles
+from obbstack.geometry.rectangles import to_corners
 from obbstack.table import Boxes, concatenate, positions
 
 MAX_MEMBERS = 62  # a cluster's voters are the bits of one integer
@@ -91,7 +92,7 @@ class Clusters:
 
     def average(self, weight: Floats) -> Floats:
         """Return the corners of each cluster's weighted mean rectangle."""
-        rectangles = to_rectangles(self.pool.boxes.corners)
+        rectangles = equivalent_rectangles(self.pool.boxes.corners)
         return to_corners(average_rectangles(rectangles, weight, self.of, len(self)))
 
     def fused(self, score: Floats, corners: Floats | None = None) -> Boxes:

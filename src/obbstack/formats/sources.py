@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from obbstack.errors import InputError
 from obbstack.files import decode, read_bytes, read_text
-from obbstack.names import IMAGE_SUFFIXES, composed, scene_of
+from obbstack.names import IMAGE_SUFFIXES, RUN_MARKER, RUN_OUTPUTS, SHEET_ENDING, composed, scene_of
 
 MAX_BYTES = 2 << 30  # of one text file, or of all that an archive unpacks to
 
@@ -32,7 +32,7 @@ def _document(where: str, read: Callable[[], bytes]) -> Document:
 
 
 def _is_litter(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
+    return name.startswith(".") or name == "__MACOSX" or name.endswith(SHEET_ENDING)
 
 
 def files_under(path: Path) -> list[str]:
@@ -44,6 +44,9 @@ def files_under(path: Path) -> list[str]:
     found = []
     for folder, folders, names in os.walk(path, followlinks=True):
         folders[:] = [name for name in folders if not _is_litter(name)]
+        if "store" in folders and os.path.exists(f"{folder}/{RUN_MARKER}"):  # a run among its data
+            folders[:] = [name for name in folders if name not in RUN_OUTPUTS]
+            names = [name for name in names if name not in RUN_OUTPUTS]
         found += [f"{folder}/{name}" for name in names if not _is_litter(name)]
     return sorted(found)
 

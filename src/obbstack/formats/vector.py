@@ -54,8 +54,6 @@ def read_layer(path: Path, name: str | None = None) -> Layer:
 
 def on_images(layer: Layer, options: Options, path: Path) -> Iterator[tuple[str, Ground, Any, Any]]:
     """Yield each scene, its ground, the features that touch it and their shapes in its pixels."""
-    if not options.images:
-        raise InputError(f"{path}: a map layer needs the rasters that it belongs to; give --images")
     tree, touched = shapely.STRtree(layer.shapes), not len(layer.shapes)
     for scene, image in options.images.items():
         ground = read_ground(image)
@@ -99,6 +97,8 @@ def _class_column(layer: Layer, options: Options, path: Path) -> Any:
 
 def read(path: Path, options: Options, scored: bool) -> Boxes:
     layer, rows, placed = read_layer(path, options.layer), Rows(), set()
+    if not options.images:
+        raise InputError(f"{path}: a map layer needs the rasters that it belongs to; give --images")
     label = _class_column(layer, options, path) if len(layer.shapes) else []
     nothing = [None] * len(layer.shapes)
     flag, source = layer.fields.get("difficult", nothing), layer.fields.get("scene", nothing)

@@ -75,7 +75,7 @@ def class_table(result: Result) -> Table:
     ]
 
 
-def member_table(result: Result) -> Table:
+def member_table(result: Result, training: Result | None = None) -> Table:
     table = [
         [
             "",
@@ -106,6 +106,10 @@ def member_table(result: Result) -> Table:
                 *(percent(lost[key], "+") if lost else "-" for key in ("ap50", "ap50_95")),
             ]
         )
+    if training:
+        for row in table:
+            seconds = training.get(row[0], {}).get("seconds")
+            row.append("Minutes to train" if row is table[0] else number(seconds and seconds / 60))
     return table
 
 

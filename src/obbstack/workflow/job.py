@@ -34,6 +34,7 @@ def run(main: Callable[[Job], None], job: Job) -> None:
         console.setFormatter(logging.Formatter(f"[{title}] %(message)s"))
         log.handlers, log.propagate = [console, logging.FileHandler(file, encoding="utf-8")], False
         log.setLevel(logging.INFO)
+        log.getChild("coverage").setLevel(logging.WARNING)  # said once, when the run was planned
         log.info(STARTED)
         try:
             main(job)

@@ -13,10 +13,11 @@ from pathlib import Path
 from obbstack.config import SettingError, explained, load_config
 from obbstack.errors import InputError, ObbstackError
 from obbstack.files import write_json
+from obbstack.names import RUN_MARKER
 from obbstack.workflow import ROOT
 from obbstack.workflow.digests import digest
 from obbstack.workflow.explaining import explain
-from obbstack.workflow.plan import MARKER, PLAN, Plan, claim_directory, load_plan, make_plan
+from obbstack.workflow.plan import PLAN, Plan, claim_directory, load_plan, make_plan
 from obbstack.workflow.watching import Watcher
 
 _DRY = re.compile(r"-[a-zA-Z]*n[a-zA-Z]*$|--dry-?run$")
@@ -36,7 +37,7 @@ _OWN_CORES = ("--cores", "-c", "--profile", "--executor", "-e", "--jobs", "-j")
 @contextmanager
 def locked(out: Path) -> Iterator[int]:
     """Hold a run directory. The kernel frees the lock when its holders die, so none is ever stale."""
-    with (out / MARKER).open("a") as marker:
+    with (out / RUN_MARKER).open("a") as marker:
         try:
             fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -24,6 +24,7 @@ from obbstack.config import (
 from obbstack.errors import InputError, some
 from obbstack.files import read_text, write_text
 from obbstack.imagery.grid import tile_grid
+from obbstack.names import RUN_MARKER, RUN_OUTPUTS
 from obbstack.presets import architecture, fitted_to_data, small_epochs
 from obbstack.settings import Network, Tiling
 from obbstack.workflow.digests import FORMAT_MODULES, FileDigests, code_digest, digest
@@ -31,19 +32,6 @@ from obbstack.workflow.survey import Survey, files_read_with, survey
 
 Group = TypeVar("Group")
 SCORED = ("val", "test")
-OUTPUTS = (
-    "store",
-    "members",
-    "ensemble",
-    "bundle",
-    "submissions",
-    "figures",
-    "logs",
-    "results.json",
-    "run.json",
-    "report.html",
-)
-MARKER = "store/.obbstack"
 PLAN = "store/plan.json"
 TILES_IN_SHARD = 20_000
 
@@ -245,20 +233,20 @@ def _later_steps(plan: Plan) -> dict[str, str]:
 
 def claim_directory(out: Path) -> None:
     """Mark a run directory, unless a run would overwrite files that are not a run's."""
-    if (out / MARKER).exists():
+    if (out / RUN_MARKER).exists():
         return
     if out.exists() and not out.is_dir():
         raise InputError(f"{out}: is a file, not a folder for a run")
     if clash := [
         name
-        for name in OUTPUTS
+        for name in RUN_OUTPUTS
         if (out / name).is_file() or ((out / name).is_dir() and os.listdir(out / name))
     ]:
         raise InputError(
             f"{out}: is not an obbstack run, and a run would overwrite its {some(clash)}"
         )
-    (out / MARKER).parent.mkdir(parents=True, exist_ok=True)
-    (out / MARKER).touch()
+    (out / RUN_MARKER).parent.mkdir(parents=True, exist_ok=True)
+    (out / RUN_MARKER).touch()
 
 
 def make_plan(config: Config, out: Path) -> Plan:

@@ -4,7 +4,7 @@ from typing import Any
 
 from obbstack import jobs
 from obbstack.ensemble.analyses import analyse, leak_warnings
-from obbstack.ensemble.comparison import tabulate
+from obbstack.ensemble.comparison import losses_without, tabulate
 from obbstack.ensemble.pool import make_pool
 from obbstack.ensemble.selection import member_scores
 from obbstack.errors import InputError
@@ -23,6 +23,8 @@ def score_run(plan: Plan, files: Any) -> dict[str, Any]:
             analyse(pool, val_labels),
             leak_warnings(member_scores(pool, val_labels)),
         )
+        result.method = "wbf" if model.method == "member" else model.method
+        result.without = losses_without(pool, val_labels, result.method)
     else:
         try:
             result, split = jobs.compare(val_labels, val, tiles="keep"), "val, out of fold"

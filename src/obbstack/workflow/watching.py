@@ -45,7 +45,7 @@ class Watcher:
                 news += [
                     f"{_title(log, self.logs)}: {line}"
                     for line in lines[-1 if quiet else 0 :]
-                    if line != STARTED
+                    if line != STARTED and not log.parent.parent.name.startswith("index")
                 ]
         return news
 

@@ -1,0 +1,389 @@
+import json
+
+import numpy as np
+import pyogrio.raw
+import pytest
+import rasterio
+import shapely
+from PIL import Image, ImageOps
+from rasterio.windows import Window
+from support import (
+    corners,
+    random_boxes,
+    same_shape,
+    shapely_iou,
+    table,
+    utm,
+    write_layer,
+    write_raster,
+)
+
+from obbstack import InputError
+from obbstack.formats.options import Options
+from obbstack.formats.reading import read
+from obbstack.formats.sources import find_images
+from obbstack.formats.writing import write
+from obbstack.imagery.cutting import assign_labels
+from obbstack.imagery.grid import starts, tile_grid
+from obbstack.imagery.ground import read_ground
+from obbstack.imagery.merging import merge_tiles
+from obbstack.imagery.radiometry import Radiometry, measure_radiometry, read_rgb, require_alike
+from obbstack.imagery.scenes import Scene, open_scene, verify
+from obbstack.imagery.store import TileStore
+from obbstack.imagery.tiling import write_tiles
+from obbstack.settings import Merging, Tiling
+
+NOISE = np.random.default_rng(0).integers(1, 256, (150, 230, 3), np.uint8)
+RECTANGLE = [120, 205, 40, 10, 0]
+LONLAT = [
+    9.000680228,
+    48.752113402,
+    9.000952319,
+    48.7521134,
+    9.000952318,
+    48.75206842,
+    9.000680227,
+    48.752068422,
+]
+
+
+def rgb(path, radiometry=None):
+    with open_scene(path) as dataset:
+        return read_rgb(
+            dataset,
+            radiometry or measure_radiometry([path]),
+            Window(0, 0, dataset.width, dataset.height),
+        )
+
+
+def test_known_grids():
+    assert starts(3875, 1024, 200) == [0, 824, 1648, 2472, 2851]
+    huge = tile_grid(30000, 30000, Tiling())
+    assert (len(huge), huge[-1][:2]) == (1369, (28976, 28976))
+    assert [tile.shape for tile in tile_grid(300, 200, Tiling())] == [(200, 300)]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_tiles_cover_the_scene_and_never_exceed_their_size(seed):
+    rng = np.random.default_rng(seed)
+    (width, height), tiling = (
+        rng.integers(1, 900, 2),
+        Tiling(int(rng.integers(64, 300)), int(rng.integers(60)), (rng.uniform(0.3, 2),)),
+    )
+    covered = np.zeros((height, width), bool)
+    for tile in tile_grid(width, height, tiling):
+        covered[tile.y : tile.y + tile.height, tile.x : tile.x + tile.width] = True
+        assert max(tile.shape) <= tiling.tile
+        assert (tile.x + tile.width <= width, tile.y + tile.height <= height) == (True, True)
+    assert covered.all()
+
+
+def test_a_cut_label_stays_whole_where_most_of_it_shows():
+    tile, row, boxes = assign_labels(
+        corners([1005, 500, 80, 20, 30], [1030, 100, 80, 20, 0]), tile_grid(1848, 1024, Tiling())
+    )
+    assert (tile.tolist(), row.tolist()) == ([0, 1, 1], [0, 0, 1])
+    np.testing.assert_allclose(boxes[1], [181, 500, 80, 20, np.radians(30)])
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.bmp", "a.tif", "a.jp2"])
+def test_stored_tiles_are_the_scenes_own_pixels(tmp_path, name):
+    path = write_raster(
+        tmp_path / name, NOISE, **({"REVERSIBLE": "YES", "QUALITY": 100} if "jp2" in name else {})
+    )
+    write_tiles(
+        {"a": Scene(path), "b": Scene(path)},
+        Tiling(64, 20),
+        Radiometry(),
+        tmp_path / "t.parquet",
+        threads=2,
+    )
+    store = TileStore(tmp_path / "t.parquet")
+    assert len(store) == 2 * 15
+    for k, (x, y) in enumerate(zip(store.index["x"], store.index["y"], strict=True)):
+        np.testing.assert_array_equal(store.pixels(k), NOISE[y : y + 64, x : x + 64])
+
+
+def test_labels_and_pixels_stay_together_at_every_scale_and_zoom(tmp_path):
+    pixels = np.full((333, 417), 10, np.uint8)
+    pixels[200:220, 300:340] = 250
+    scene = Scene(write_raster(tmp_path / "a.png", pixels), zoom=0.9)
+    write_tiles(
+        {"s": scene},
+        Tiling(128, 64, (0.37, 1.0, 1.5)),
+        Radiometry(),
+        tmp_path / "t.parquet",
+        table([[320, 210, 40, 20, 0]]),
+    )
+    store, checked = TileStore(tmp_path / "t.parquet"), set()
+    for k in range(len(store)):
+        bright = store.pixels(k)[..., 0] - 10.0
+        for cx, cy, w, h, *_ in store.objects(k):
+            if bright.sum() / 240 > 0.98 * w * h:
+                centre = [
+                    np.average(np.indices(bright.shape)[axis], weights=bright) + 0.5
+                    for axis in (1, 0)
+                ]
+                np.testing.assert_allclose(centre, [cx, cy], atol=0.3)
+                checked.add(store.index["scale"][k])
+    assert len(checked) == 3
+
+
+def test_nodata_tiles_are_skipped_and_unlabelled_ground_is_blank(tmp_path):
+    pixels = NOISE[:64, :192].copy()
+    pixels[:, 128:] = 7
+    scene = Scene(
+        write_raster(tmp_path / "a.tif", pixels, nodata=7), area=shapely.box(100, 0, 192, 64).wkt
+    )
+    write_tiles({"s": scene}, Tiling(64, 0), Radiometry(), tmp_path / "t.parquet")
+    store = TileStore(tmp_path / "t.parquet")
+    assert store.index["x"].tolist() == [64]
+    np.testing.assert_array_equal(
+        store.pixels(0), pixels[:, 64:128] * (np.arange(64) >= 36)[:, None]
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "nodata"), [("uint16", 0), ("float32", np.nan), ("int16", -9999), ("complex64", 0)]
+)
+def test_deep_pixels_get_one_stretch_that_ignores_nodata(tmp_path, dtype, nodata):
+    path = write_raster(
+        tmp_path / "a.tif",
+        np.tile(np.array([nodata, 300, 900, 1500, 2047], dtype), (9, 1)),
+        nodata=nodata,
+    )
+    stretch = measure_radiometry([path])
+    assert (stretch.low, stretch.high) == ((300,), (2047,))
+    assert rgb(path)[0, :, 0].tolist() == [0, 1, 88, 175, 255]
+    assert (
+        rgb(write_raster(tmp_path / "b.tif", np.full((2, 2), 900, dtype)), stretch)[0, 0, 0] == 88
+    )
+
+
+def test_bands_grey_and_palettes(tmp_path):
+    four = write_raster(tmp_path / "a.tif", np.array([[[10, 20, 30, 0]]], np.uint8))
+    assert rgb(four, Radiometry((3, 2, 1))).tolist() == [[[30, 20, 10]]]
+    assert rgb(write_raster(tmp_path / "b.png", np.array([[77]], np.uint8))).tolist() == [
+        [[77, 77, 77]]
+    ]
+    indexed = Image.new("P", (1, 1), 1)
+    indexed.putpalette([0, 0, 0, 200, 30, 60])
+    indexed.save(tmp_path / "c.png")
+    assert rgb(tmp_path / "c.png").tolist() == [[[200, 30, 60]]]
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_photographs_are_read_as_they_are_displayed(tmp_path, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(NOISE).save(tmp_path / "a.JPG", exif=exif, subsampling=0)
+    with Image.open(tmp_path / "a.JPG") as stored:
+        np.testing.assert_allclose(
+            rgb(tmp_path / "a.JPG"), np.asarray(ImageOps.exif_transpose(stored), float), atol=3
+        )
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.tif", "a.bmp"])
+def test_a_truncated_image_is_an_error(tmp_path, name):
+    path = write_raster(tmp_path / name, NOISE)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
+    with pytest.raises(InputError, match=f"{name}: unreadable image"):
+        verify(path)
+
+
+def test_mismatched_and_oversized_imagery_is_refused(tmp_path):
+    layouts = {
+        name: verify(write_raster(tmp_path / name, pixels))
+        for name, pixels in (("a.tif", NOISE), ("b.tif", NOISE.astype("uint16")))
+    }
+    with pytest.raises(
+        InputError, match=r"b\.tif: has 3 bands of uint16, but a\.tif has 3 of uint8"
+    ):
+        require_alike(layouts, None)
+    with pytest.raises(InputError, match="band 4 is used"):
+        require_alike(layouts, (4, 3, 2))
+    with pytest.raises(InputError, match="training scenes are 8-bit"):
+        rgb(tmp_path / "b.tif", Radiometry())
+    (tmp_path / "c.vrt").write_text(
+        '<VRTDataset rasterXSize="900000" rasterYSize="9"><VRTRasterBand band="1"/></VRTDataset>'
+    )
+    with pytest.raises(InputError, match="at most 200,000"):
+        verify(tmp_path / "c.vrt")
+
+
+def test_scene_names_are_kept_and_must_be_distinct(tmp_path):
+    names = ["0007", "7", "a__1__0___0", "port__2021", "quai nord é", "site.v1.2", "site.v1.3"]
+    for name in names:
+        (tmp_path / f"{name}.TIF").touch()
+    assert list(find_images(tmp_path)) == names
+    (tmp_path / "7.png").touch()
+    with pytest.raises(InputError, match="both be the scene '7'"):
+        find_images(tmp_path)
+
+
+def merged(boxes, scores, xs, width=1848, **settings):
+    place = {
+        "x": xs,
+        "y": 0,
+        "width": 1024,
+        "height": 1024,
+        "scale": 1.0,
+        "scene_width": width,
+        "scene_height": 1024,
+    }
+    return merge_tiles(
+        table(boxes, scores),
+        {key: np.broadcast_to(value, len(xs)) for key, value in place.items()},
+        Merging(**settings),
+    )
+
+
+def test_a_whole_object_beats_its_surer_piece():
+    found = merged([[992, 500, 64, 30, 0], [236, 500, 200, 30, 0]], [0.95, 0.9], [0, 824])
+    assert same_shape(found.corners, [1060, 500, 200, 30, 0])
+    assert found.score.tolist() == [0.95]
+    assert same_shape(
+        merged(
+            [[992, 500, 64, 30, 0], [236, 500, 200, 30, 0]], [0.95, 0.9], [0, 824], mend_seams=False
+        ).corners,
+        [992, 500, 64, 30, 0],
+    )
+
+
+def test_pieces_of_an_object_longer_than_the_overlap_are_joined():
+    assert same_shape(
+        merged([[762, 500, 524, 40, 0], [288, 500, 576, 40, 0]], 0.9, [0, 824]).corners,
+        [950, 500, 900, 40, 0],
+    )
+    pieces = [[762, 500, 524, 40, 0], [512, 500, 1024, 40, 0], [226, 500, 452, 40, 0]]
+    assert same_shape(merged(pieces, 0.9, [0, 824, 1648], 2672).corners, [1300, 500, 1600, 40, 0])
+
+
+def test_neighbours_at_a_seam_stay_apart():
+    assert len(merged([[992, 500, 64, 30, 0], [236, 532, 200, 30, 0]], 0.9, [0, 824])) == 2
+
+
+@pytest.fixture
+def raster(tmp_path):
+    return Options(
+        images={"s": write_raster(tmp_path / "s.tif", np.ones((400, 400), np.uint8), **utm())}
+    )
+
+
+def test_map_output_is_in_the_rasters_crs_or_in_degrees(tmp_path, raster):
+    write(table([RECTANGLE], 0.9), tmp_path / "a.gpkg", raster)
+    meta, _, shapes, values = pyogrio.raw.read(tmp_path / "a.gpkg")
+    assert meta["crs"] == "EPSG:32632"
+    assert shapely.from_wkb(shapes[0]).bounds == (500050, 5399895, 500070, 5399900)
+    fields = {name: column[0] for name, column in zip(meta["fields"], values, strict=True)}
+    assert fields == {
+        "class": "ship",
+        "probability": 0.9,
+        "length_m": 20,
+        "width_m": 5,
+        "bearing": 90,
+        "scene": "s",
+    }
+    write(table([RECTANGLE], 0.9), tmp_path / "a.geojson", raster)
+    ring = json.loads((tmp_path / "a.geojson").read_text())["features"][0]["geometry"][
+        "coordinates"
+    ][0]
+    np.testing.assert_allclose(
+        np.sort(ring[:4], 0), np.sort(np.reshape(LONLAT, (4, 2)), 0), atol=1e-8, rtol=0
+    )
+
+
+@pytest.mark.parametrize(
+    ("crs", "transform", "expected"),
+    [
+        ("EPSG:32632", (0.4, 0.3, 500000, 0.3, -0.4, 5400000), [20, 5, 53.1301]),
+        (
+            "EPSG:3857",
+            (1, 0, 0, 0, -1, 8399738),
+            [20.05, 5, 90],
+        ),  # at 60 degrees north a unit is half a metre
+        ("EPSG:4326", (1e-5, 0, 9, 0, -1e-5, 0), [44.53, 11.06, 90]),
+    ],
+)
+def test_lengths_are_metres_on_the_ground(tmp_path, crs, transform, expected):
+    path = write_raster(
+        tmp_path / "a.tif",
+        np.ones((400, 400), np.uint8),
+        crs=crs,
+        transform=rasterio.Affine(*transform),
+    )
+    np.testing.assert_allclose(
+        read_ground(path).measure(corners(RECTANGLE))[0], expected, atol=0.02
+    )
+
+
+@pytest.mark.parametrize("name", ["a.gpkg", "a.geojson", "a.shp"])
+def test_layers_are_reprojected_and_their_class_column_found(tmp_path, raster, name):
+    outline = shapely.Polygon(np.reshape(LONLAT, (4, 2))).segmentize(1e-4)
+    found = read(
+        write_layer(tmp_path / name, [outline], "EPSG:4326", id=[4], kind=["ship"]),
+        "labels",
+        raster,
+    )
+    assert found.classes == ("ship",)
+    assert same_shape(found.corners, RECTANGLE, iou=0.999)
+
+
+@pytest.mark.parametrize("name", ["a.gpkg", "a.geojson"])
+@pytest.mark.parametrize("scored", [False, True])
+def test_layers_read_back_the_same(tmp_path, raster, name, scored):
+    rng = np.random.default_rng(0)
+    boxes = table(
+        random_boxes(rng, 20, 390),
+        rng.random(20) if scored else None,
+        rng.choice(["a b", "é"], 20),
+        difficult=rng.random(20) < 0.5,
+    )
+    write(boxes, tmp_path / name, raster)
+    found = read(tmp_path / name, None, raster)
+    assert shapely_iou(found.corners, boxes.corners).min() > 0.9999
+    np.testing.assert_array_equal(found.label, boxes.label)
+    for column, values in boxes.columns.items():
+        np.testing.assert_allclose(found.columns[column], values)
+
+
+@pytest.mark.filterwarnings("ignore:'crs' was not provided")
+def test_layers_that_cannot_be_placed_are_clear_errors(tmp_path, raster):
+    here = [shapely.box(500050, 5399895, 500070, 5399900)]
+    bare = Options(images={"s": write_raster(tmp_path / "s.png", NOISE)})
+    for path, options, message in [
+        (
+            write_layer(tmp_path / "a.gpkg", here, "EPSG:32633", a=["x"]),
+            raster,
+            "no shape touches any raster",
+        ),
+        (write_layer(tmp_path / "b.shp", here, None, a=["x"]), raster, "has no CRS"),
+        (write_layer(tmp_path / "c.gpkg", here, a=["x"], b=["y"]), raster, "`class_column`: a, b"),
+        (tmp_path / "c.gpkg", Options(), "needs the rasters"),
+        (tmp_path / "a.gpkg", bare, r"s\.png: has no CRS"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            read(path, "labels", options)
+
+
+def test_evaluation_writes_hit_miss_and_false_alarm_layers(cli, tmp_path, raster):
+    write(table([RECTANGLE, [50, 50, 30, 10, 0]]), tmp_path / "labels.gpkg", raster)
+    write(
+        table([RECTANGLE, RECTANGLE, [300, 300, 30, 10, 0]], [0.9, 0.8, 0.7]),
+        tmp_path / "found.gpkg",
+        raster,
+    )
+    files = [
+        "--labels",
+        tmp_path / "labels.gpkg",
+        "--detections",
+        tmp_path / "found.gpkg",
+        "--images",
+        tmp_path / "s.tif",
+    ]
+    cli("evaluate", *files, "--errors", tmp_path / "errors.gpkg")
+    counts = {
+        name: pyogrio.read_info(tmp_path / "errors.gpkg", name)["features"]
+        for name in ("hits", "misses", "false_alarms")
+    }
+    assert counts == {"hits": 1, "misses": 1, "false_alarms": 2}

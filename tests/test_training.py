@@ -1,0 +1,282 @@
+import os
+import signal
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support import same_shape, table
+
+from obbstack import ObbstackError
+from obbstack.config import settings_group
+from obbstack.demo import draw_scene
+from obbstack.detectors.base import Candidates, Detector
+from obbstack.detectors.boxes import to_corners
+from obbstack.evaluation.precision import evaluate
+from obbstack.geometry.rectangles import to_rectangles
+from obbstack.presets import MODELS, architecture, preset
+from obbstack.settings import Inference, Recipe
+from obbstack.training import loop
+from obbstack.training.devices import claim_device, hold_gpu
+from obbstack.training.inference import Predictor
+from obbstack.training.sampling import Batches, upright_classes
+from obbstack.training.step import Trainer, augment, rate_share
+from obbstack.training.weights import build, load_weights, save_weights, start_from
+
+CPU = torch.device("cpu")
+
+
+class Tiles:
+    """Tiles in memory."""
+
+    classes = ("plane", "ship")
+
+    def __init__(self, images, objects):
+        self.images, self.tile = images, max(images[0].shape)
+        self.all_objects = np.concatenate([np.reshape(held, (-1, 6)) for held in objects]).astype(np.float32)
+        self.first_object = np.cumsum([0, *map(len, objects)])
+
+    def objects(self, tile):
+        return self.all_objects[self.first_object[tile] : self.first_object[tile + 1]]
+
+    def pixels(self, tile):
+        return self.images[tile]
+
+
+def drawn_tiles(count=4, side=96):
+    scenes = [draw_scene(np.random.default_rng(seed), side) for seed in range(count)]
+    objects = [
+        [[*to_rectangles(c[None])[0], Tiles.classes.index(name)] for name, c in held]
+        for _, held in scenes
+    ]
+    return Tiles([np.asarray(image) for image, _ in scenes], objects)
+
+
+def member(model, classes=2, **chosen):
+    torch.manual_seed(0)
+    settings = preset(model, "small", {"pretrained": False, "backbone": "resnet10t"} | chosen)
+    network = settings_group(architecture(model).network, settings)
+    return build(model, network, classes), settings_group(Recipe, settings), network
+
+
+@pytest.mark.parametrize("crop", [None, 64])
+def test_augmentation_moves_pixels_and_labels_together(crop):
+    from PIL import Image, ImageDraw
+
+    box, image = [70, 50, 36, 12, 0.5], Image.new("RGB", (4 * 160, 4 * 128))
+    ImageDraw.Draw(image).polygon(
+        (4 * to_corners(torch.tensor(box)) - 0.5).ravel().tolist(), "white"
+    )
+    batches = Batches(
+        Tiles([np.asarray(image.reduce(4))], [[[*box, 1]]]), Recipe(batch=48, crop=crop, zoom=1.3)
+    )
+    images, targets = augment(batches[0], batches.side, CPU)
+    checked = 0
+    for mass, (x, y, w, h, angle), valid in zip(
+        images[:, 0].numpy() / 255, targets.boxes[:, 0].numpy(), targets.valid[:, 0], strict=True
+    ):
+        if valid and mass.sum() > 0.99 * w * h:
+            points = np.indices(mass.shape)[::-1].reshape(2, -1) + 0.5
+            np.testing.assert_allclose(np.average(points, 1, mass.ravel()), [x, y], atol=0.4)
+            axis = np.linalg.eigh(np.cov(points, aweights=mass.ravel()))[1][:, 1]
+            assert abs(axis @ [np.cos(angle), np.sin(angle)]) > 0.999
+            checked += 1
+    assert checked > 20
+
+
+def test_an_epoch_of_whole_tiles_visits_each_once_and_no_label_is_cut_off():
+    crowd = np.tile([[32, 32, 6, 3, 0, 1]], (700, 1))
+    tiles = Tiles([np.zeros((64, 64, 3), np.uint8)] * 7, [crowd, *[crowd[:0]] * 6])
+    batches = Batches(tiles, Recipe(batch=7))
+    assert sorted(batches.order(0)) == list(range(7))
+    assert batches[0].targets.valid.sum() == 700
+
+
+def test_classes_labelled_as_upright_squares_are_found():
+    objects = np.array(
+        [
+            [9, 9, 20, 19, 0, 0],
+            [9, 9, 20, 20, np.pi / 2, 0],
+            [9, 9, 20, 20, 0.4, 1],
+            [9, 9, 60, 20, 0, 2],
+        ]
+    )
+    assert upright_classes(objects, 3).tolist() == [True, False, False]
+
+
+def test_the_published_schedules():
+    steps = [rate_share(Recipe(), step, 1000) for step in (500, 7999, 8000, 11000)]
+    assert steps == pytest.approx([1, 1, 0.1, 0.01])
+    assert rate_share(Recipe(schedule="exponential", warmup_steps=0), 2500, 1000) == pytest.approx(
+        0.96**2
+    )
+    assert [
+        rate_share(Recipe(schedule="flat_cosine"), step, 1000) for step in (6000, 12000)
+    ] == pytest.approx([1, 0.05])
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_every_model_overfits_a_few_tiles(model, monkeypatch):
+    tiles = drawn_tiles(2)
+    detector, recipe, _ = member(
+        model, epochs=90, batch=2, rotation=0, zoom=1, colour="none", warmup_steps=10
+    )
+    batches = Batches(tiles, recipe)
+    trainer, batch = Trainer(detector, recipe, batches.side, 1, CPU), batches[0]
+    for step in range(recipe.epochs):
+        trainer.step(step, [batch])
+    images, (boxes, label, valid) = augment(batch, batches.side, CPU)
+    found = Predictor(trainer.model, Inference(), CPU)(
+        images.round().byte().permute(0, 2, 3, 1).numpy()
+    )
+    labels = table(to_corners(boxes[valid]).numpy(),
+        None,
+        label[valid].numpy().astype(str),
+        valid.nonzero()[:, 0].numpy().astype(str),
+    )
+    assert (
+        evaluate(
+            labels,
+            table(found.corners, found.score, found.label.astype(str), found.tile.astype(str)),
+        ).mean["ap50"]["area"]
+        > 0.95
+    )
+
+
+def after_step(monkeypatch, number, action):
+    real = Trainer.step
+
+    def step(self, done, parts):
+        loss = real(self, done, parts)
+        if done == number:
+            action(self)
+        return loss
+
+    monkeypatch.setattr(Trainer, "step", step)
+
+
+def test_a_training_stopped_mid_epoch_resumes_to_the_same_weights(tmp_path, monkeypatch):
+    tiles, chosen = drawn_tiles(6, 64), {"epochs": 2, "batch": 2}
+    detector, recipe, _ = member("oriented_rcnn", **chosen)
+    unbroken, _ = loop.train(detector, tiles, recipe, tmp_path / "a.pt", CPU)
+    after_step(monkeypatch, 3, lambda _: os.kill(os.getpid(), signal.SIGTERM))
+    with pytest.raises(ObbstackError, match="told to stop at step 4"):
+        loop.train(member("oriented_rcnn", **chosen)[0], tiles, recipe, tmp_path / "b.pt", CPU)
+    resumed, _ = loop.train(
+        member("oriented_rcnn", **chosen)[0], tiles, recipe, tmp_path / "b.pt", CPU
+    )
+    torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), atol=0, rtol=0)
+
+
+class Line(torch.nn.Module):
+    """A model so small that the loop is all that runs."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.poison = torch.nn.Conv2d(3, 2, 3), 1.0
+
+    def forward(self, images, targets):
+        with torch.autocast("cpu", enabled=False):
+            return {"loss": self.poison * self.conv(images / 255).square().mean()}
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+def test_one_bad_batch_is_skipped_and_a_step_equals_a_plain_one(optimizer):
+    recipe = Recipe(
+        optimizer=optimizer,
+        batch=4,
+        accumulate=2,
+        warmup_steps=0,
+        weight_decay=0,
+        average_weights=False,
+    )
+    batches, model, plain = Batches(drawn_tiles(4, 64), recipe), Line(), Line()
+    plain.load_state_dict(model.state_dict())
+    trainer, model.poison = Trainer(model, recipe, 64, 10, CPU), np.nan
+    assert trainer.step(0, [batches[0], batches[1]]).isnan()
+    model.poison = 1.0
+    trainer.step(1, [batches[0], batches[1]])
+    plain(*augment(Batches(drawn_tiles(4, 64), replace(recipe, accumulate=1))[0], 64, CPU))[
+        "loss"
+    ].backward()
+    {"sgd": torch.optim.SGD, "adamw": torch.optim.Adam}[optimizer](plain.parameters(), 0.005).step()
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+
+def test_a_loss_that_stays_non_finite_fails_and_keeps_the_last_good_checkpoint(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(loop, "SHORTEST_EPOCH_SECONDS", 0)
+    after_step(monkeypatch, 4, lambda trainer: setattr(trainer.model, "poison", np.inf))
+    with pytest.raises(ObbstackError, match=r"no longer finite.*last good checkpoint"):
+        loop.train(Line(), drawn_tiles(4, 64), Recipe(epochs=30), tmp_path / "a.pt", CPU)
+    state = torch.load(tmp_path / "a.pt")
+    assert (state["step"], state["model"]["conv.weight"].isfinite().all()) == (4, True)
+
+
+class BrightPixels(Detector):
+    """Finds a small upright box on each bright pixel, and is as blind to the rest as a real one."""
+
+    limit = 64
+
+    def forward(self, images, targets):
+        raise NotImplementedError
+
+    def detect(self, images, limit, floor):
+        values, width = images[:, 0].flatten(1) / 255, images.shape[3]
+        scores, cell = values.topk(limit)
+        boxes = torch.stack(
+            [cell % width + 0.5, cell // width + 0.5, 0 * cell + 2, 0 * cell + 2, 0 * cell], -1
+        )
+        return Candidates(to_corners(boxes), scores, 0 * cell, (values >= floor).sum(1) > limit)
+
+
+def test_a_crowded_tile_is_looked_at_again_and_a_cap_is_reported(caplog):
+    crowd, calm = np.zeros((2, 150, 180, 3), np.uint8)
+    crowd[::3, ::3], calm[5, 5] = 200, 200
+    assert np.bincount(
+        Predictor(BrightPixels(), Inference(), CPU)([calm, crowd]).tile
+    ).tolist() == [1, 3000]
+    assert not caplog.text
+    assert np.bincount(
+        Predictor(BrightPixels(), Inference(max_detections=300), CPU)([calm, crowd]).tile
+    ).tolist() == [1, 300]
+    assert "1 tiles reached the cap" in caplog.text
+
+
+@pytest.mark.parametrize("views", [2, 4, 8])
+def test_every_view_maps_back_to_the_same_box(views):
+    tile = np.zeros((40, 90, 3), np.uint8)
+    tile[7, 61] = 204
+    found = Predictor(BrightPixels(), Inference(views=views), CPU)([tile])
+    assert same_shape(found.corners, [61.5, 7.5, 2, 2, 0])
+    assert found.score == pytest.approx([0.8])
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_weights_saved_while_training_load_strictly_and_carry_over_to_other_classes(
+    model, tmp_path
+):
+    detector, _, network = member(model)
+    images = 255 * torch.rand(1, 3, 64, 64)
+    save_weights(detector.train(), model, network, ("plane", "ship"), tmp_path / "w.safetensors")
+    loaded, classes = load_weights(tmp_path / "w.safetensors")
+    with torch.inference_mode():
+        torch.testing.assert_close(
+            loaded.detect(images, 32, 0.01), detector.eval().detect(images, 32, 0.01)
+        )
+    wider = member(model, classes=3)[0]
+    start_from(wider, ("ship", "tank", "plane"), tmp_path / "w.safetensors")
+    assert (classes, bool(wider.class_rows())) == (("plane", "ship"), True)
+    for name, rows in wider.class_rows().items():
+        assert torch.equal(
+            wider.state_dict()[name][:rows], detector.state_dict()[name][rows : 2 * rows]
+        )
+
+
+def test_jobs_take_separate_gpus_and_a_gpu_job_without_one_fails(tmp_path, monkeypatch):
+    with hold_gpu(["a", "b"], tmp_path) as first, hold_gpu(["a", "b"], tmp_path) as second:
+        assert (first, second) == (0, 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(ObbstackError, match="sees no GPU"), claim_device("cuda", 1):
+        pass
