@@ -12,13 +12,13 @@ members:
     scales: 0.75
     crop: 96
     batch: 16
-    epochs: 40
+    epochs: 16
     learning_rate: 0.003
     views: 2
   rcnn:
     <<: *quick
     model: oriented_rcnn
-    epochs: 25
+    epochs: 12
     roi_samples: 24
     proposals: 48
     learning_rate: 0.002

@@ -2,11 +2,12 @@ import json
 
 import numpy as np
 import pytest
-from support import random_boxes, shapely_iou, simulated_labels, simulated_member, table
+from support import corners, random_boxes, shapely_iou, simulated_labels, simulated_member, table
 
 from obbstack.evaluation.diagnosis import KINDS, best_threshold, diagnose
 from obbstack.evaluation.matching import match
 from obbstack.evaluation.precision import average_precision, evaluate
+from obbstack.evaluation.ties import devkit_iou
 from obbstack.formats.writing import write
 from obbstack.table import concatenate
 
@@ -91,6 +92,12 @@ def test_known_average_precisions(labels, found, eleven, area):
     assert evaluate(labels, found).mean["ap50"] == pytest.approx(
         {"voc07": eleven, "area": area}, abs=1e-6
     )
+
+
+def test_the_tie_breaking_iou_differs_from_the_exact_one_only_by_rounding():
+    rng = np.random.default_rng(0)
+    first, second = (corners(*random_boxes(rng, 500, 40))[:, ::step].copy() for step in (1, -1))
+    np.testing.assert_allclose(devkit_iou(first, second), shapely_iou(first, second), atol=1e-9)
 
 
 def test_a_missed_class_scores_zero_and_an_unlabelled_one_is_named():

@@ -33,7 +33,9 @@ class Tiles:
 
     def __init__(self, images, objects):
         self.images, self.tile = images, max(images[0].shape)
-        self.all_objects = np.concatenate([np.reshape(held, (-1, 6)) for held in objects]).astype(np.float32)
+        self.all_objects = np.concatenate([np.reshape(held, (-1, 6)) for held in objects]).astype(
+            np.float32
+        )
         self.first_object = np.cumsum([0, *map(len, objects)])
 
     def objects(self, tile):
@@ -129,7 +131,8 @@ def test_every_model_overfits_a_few_tiles(model, monkeypatch):
     found = Predictor(trainer.model, Inference(), CPU)(
         images.round().byte().permute(0, 2, 3, 1).numpy()
     )
-    labels = table(to_corners(boxes[valid]).numpy(),
+    labels = table(
+        to_corners(boxes[valid]).numpy(),
         None,
         label[valid].numpy().astype(str),
         valid.nonzero()[:, 0].numpy().astype(str),

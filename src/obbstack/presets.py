@@ -40,6 +40,7 @@ _SMALL = {
     "nms_iou": 0.5,
     "box_voting": True,
     "views": 4,
+    "merge_iou": 0.2,
 }
 _PAPER_RCNN = {"frozen_stages": 2, "frozen_norms": True}
 _SMALL_RCNN = {
@@ -165,7 +166,7 @@ class Sizes:
 # Coarse steps, so that a few new labels do not change the tiling.
 _SCALES = (0.0625, 0.125, 0.1875, 0.25, 0.375, 0.5, 0.625, 0.75, 1.0, 1.25)
 NARROW_PIXELS = 9.0  # what `small` makes of narrow objects: two cells of the finest map
-SMALL_SAMPLES = 40_000
+SMALL_SAMPLES = 44_000
 
 
 def _stepped(pixels: float, low: int, high: int, step: int = 32) -> int:

@@ -248,7 +248,13 @@ class BBAVectors(Detector):
     def detect(self, images: Tensor, limit: int, floor: float) -> Candidates:
         x = self.features(images)
         heat = self.heatmap(x).sigmoid()
-        peaks = (heat * (heat == F.max_pool2d(heat, 3, 1, 1))).flatten(1)
+        highest = F.max_pool2d(heat, 3, 1, 1)
+        kept = heat == highest
+        if self.network.soft_heatmap:  # a peak's strong neighbours vote on its box
+            kept |= (heat > (highest / 2).clamp(min=0.1)) & (
+                highest == F.max_pool2d(highest, 3, 1, 1)
+            )
+        peaks = (heat * kept).flatten(1)
         scores, index = peaks.topk(min(limit, peaks.shape[1]))
         height, width = x.shape[2:]
         cell = index % (height * width)

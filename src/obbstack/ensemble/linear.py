@@ -148,7 +148,10 @@ def predict_by_class(
     model: Mapping[str, Any], features: Features, label: Ints, classes: Sequence[str]
 ) -> Floats:
     # A weight is evidence only inside the range that it was fitted on.
-    features = {name: x.clip(*model["ranges"][name]) if name in model["ranges"] else x for name, x in features.items()}
+    features = {
+        name: x.clip(*model["ranges"][name]) if name in model["ranges"] else x
+        for name, x in features.items()
+    }
     prediction = _predict(model["shared"], features, slice(None))
     for k, name in enumerate(classes):
         if name in model["by_class"]:

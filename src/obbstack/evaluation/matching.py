@@ -6,10 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from obbstack.arrays import Floats, Ints, Mask, compiled
+from obbstack.evaluation.ties import devkit_iou
 from obbstack.geometry.neighbours import overlapping_pairs
 from obbstack.table import Boxes
 
 THRESHOLDS = np.arange(50, 100, 5) / 100
+TIE = 1e-10
 IGNORED, FALSE, HIT = -1, 0, 1
 Outcomes = NDArray[np.int8]
 
@@ -95,7 +97,16 @@ class Matches:
 
 def match(labels: Boxes, detections: Boxes) -> Matches:
     """Judge detections that index the same scenes and classes as the labels."""
-    best, iou = best_labels(detections.corners, detections.group, labels)
+    best, iou = best_labels(detections.corners, detections.group, labels, 0.5 - TIE)
+    tied = np.flatnonzero(
+        (best >= 0) & (iou < 0.99) & (np.abs(iou - np.round(20 * iou) / 20) < TIE)
+    )
+    if len(tied):
+        rounded = devkit_iou(labels.corners[best[tied]], detections.corners[tied])
+        iou[tied] = np.where(
+            np.abs(rounded - iou[tied]) < 1e-4, rounded, iou[tied]
+        )  # unless it is just wrong
+        best[iou <= 0.5] = -1
     row = rank(detections)
     starts = np.searchsorted(detections.label[row], np.arange(len(labels.classes) + 1))
     outcome = outcomes(best[row], iou[row], labels.difficult, THRESHOLDS)

@@ -73,6 +73,9 @@ class Layout(NamedTuple):
 def verify(path: Path) -> Layout:
     """Describe an image after reading the last pixels, which a truncated file lacks."""
     with open_scene(path) as dataset:
-        for x, y in ((0, 0), (dataset.width - 1, dataset.height - 1)):  # a BMP ends with its top row
+        for x, y in (
+            (0, 0),
+            (dataset.width - 1, dataset.height - 1),
+        ):  # a BMP ends with its top row
             dataset.read(window=Window(x, y, 1, 1))
         return Layout(dataset.width, dataset.height, dataset.count, dataset.dtypes[0])
