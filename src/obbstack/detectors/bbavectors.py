@@ -150,11 +150,9 @@ def soft_heatmap_loss(logits: Tensor, targets: Targets) -> Tensor:
         # An object counts by the root of its area, or large ones would drown the small.
         weight = torch.maximum(weight, ((bells > 0.05) * mass[:, part, None, None].rsqrt()).amax(1))
     weight = torch.where(weight > 0, weight, 0.4)[:, None]
-    return (
-        4
-        * (quality_focal(logits, heat) * weight).sum()
-        / (mass.sqrt() * targets.valid).sum().clamp(min=4)
-    )
+    # The focal term gives up on faint background, which would then stay above the score floor.
+    loss = quality_focal(logits, heat) + 0.005 * F.softplus(logits) * (heat < 0.01)
+    return 4 * (loss * weight).sum() / (mass.sqrt() * targets.valid).sum().clamp(min=4)
 
 
 class Merge(nn.Module):
