@@ -22,13 +22,14 @@ onstart:
 wildcard_constraints:
     member=r"[^/]+",
     backbone=r"[^/]+",
-    split="train|val|test",
+    split="train|val|test|learned_val",
     fingerprint="[0-9a-f]{16}",
     shard=r"\d+",
 
 
 include: "rules/data.smk"
 include: "rules/members.smk"
+include: "rules/detection.smk"
 include: "rules/ensemble.smk"
 include: "rules/report.smk"
 

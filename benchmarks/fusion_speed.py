@@ -129,8 +129,9 @@ def time_nms(members: dict[str, Boxes]) -> None:
     row("powerboxes R-tree NMS, 100,000 boxes", peer)
     row("obbstack.nms", best_of(lambda: obbstack.nms(rectangles, scores), 7), peer)
     kept = set(obbstack.nms(to_corners(rectangles), scores).tolist())
+    theirs = set(powerboxes.rtree_rotated_nms(degrees, scores, 0.5, 0.0).tolist())
     print(
-        f"  kept {len(kept)} boxes; powerboxes kept {len(powerboxes.rtree_rotated_nms(degrees, scores, 0.5, 0.0))}"
+        f"  kept {len(kept)} boxes, of which {len(kept - theirs)} are not among its {len(theirs)}"
     )
 
 
@@ -205,9 +206,7 @@ def main() -> None:
             )
     folder, wbf, coco = args.work / "x1", None, None
     labels, members = load(folder)
-    print(
-        f"{len(labels):,} labels and {sum(map(len, members.values())):,} detections in {len(labels.scenes)} scenes"
-    )
+    print(f"{len(labels):,} labels and {sum(map(len, members.values())):,} detections")
     if not args.no_peers:
         row("ensemble-boxes WBF, in memory", wbf := time_wbf(members))
         row("hotcoco, from files", coco := time_hotcoco(folder))

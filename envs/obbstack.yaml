@@ -5,6 +5,7 @@ dependencies:
   - pip
   - pip:
       - filelock
+      - huggingface-hub
       - jinja2
       - matplotlib
       - numba>=0.61

@@ -1,6 +1,10 @@
 # Outputs in store/ are named by their fingerprint. Their inputs are ancient(): a date means nothing.
 
 
+def source_of(wildcards):
+    return wildcards.split.removeprefix("learned_")
+
+
 rule index_scenes:
     """Freeze a split's checked list of scenes."""
     localrule: True
@@ -33,14 +37,17 @@ use rule index_scenes as index_labels with:
 rule tile_scenes:
     """Cut a split into tiles. Members with the same tiling share them."""
     input:
-        scenes=lambda wildcards: ancient(plan.scenes_file(wildcards.split)),
-        labels=lambda wildcards: ancient(plan.labels_file("train")) if wildcards.split == "train" else [],
+        scenes=lambda wildcards: ancient(plan.scenes_file(source_of(wildcards))),
+        labels=lambda wildcards: (
+            [] if wildcards.split in ("val", "test") else ancient(plan.labels_file(source_of(wildcards)))
+        ),
     output:
         tiles="store/tiles/{split}/{fingerprint}.parquet",
         pixels="store/tiles/{split}/{fingerprint}.pixels",
     log:
         "logs/tile_scenes/{split}/{fingerprint}.log",
     params:
+        root=lambda wildcards: plan.data.splits[source_of(wildcards)].root,
         data=plan.data,
         tiling=lambda wildcards: plan.tiling(wildcards.split, wildcards.fingerprint),
     # Tiling reads every pixel, so what damage is left in an image shows before training starts.

@@ -5,9 +5,15 @@ def one_of(names):
     return "|".join(map(re.escape, names)) or "(?!)"
 
 
-def tiles_of(member, split):
-    index = plan.tiles_file(member, split)
-    return {"tiles": ancient(index), "pixels": ancient(index.replace(".parquet", ".pixels"))}
+def tiles_of(member, *splits):
+    indexes = [plan.tiles_file(member, split) for split in splits]
+    pixels = [index.replace(".parquet", ".pixels") for index in indexes]
+    return {"tiles": ancient(indexes), "pixels": ancient(pixels)}
+
+
+def training_tiles(wildcards):
+    member = plan.trained[wildcards.member]
+    return tiles_of(wildcards.member, *member.learns_from(wildcards.fingerprint))
 
 
 rule fetch_backbone:
@@ -32,13 +38,14 @@ rule fetch_backbone:
 rule train_member:
     """Train one member on the training tiles, going on from its checkpoint if it has one."""
     input:
-        unpack(lambda wildcards: tiles_of(wildcards.member, "train")),
+        unpack(training_tiles),
         backbone=lambda wildcards: ancient(plan.backbone_file(wildcards.member)),
     output:
         weights="store/weights/{member}/{fingerprint}/weights.safetensors",
     log:
         "logs/train_member/{member}/{fingerprint}.log",
     params:
+        data=plan.data,
         member=lambda wildcards: plan.trained[wildcards.member],
     threads: lambda wildcards: threads_for(plan.trained[wildcards.member], plan, workflow)
     resources:
@@ -51,52 +58,24 @@ rule train_member:
         "../workflow_scripts/train_member.py"
 
 
-rule detect_tiles:
-    """Run one member over one shard of a split's tiles."""
+rule take_checkpoint:
+    """Offer the weights that a training kept from an earlier epoch."""
+    localrule: True
     input:
-        unpack(lambda wildcards: tiles_of(wildcards.member, wildcards.split)),
-        weights=lambda wildcards: plan.weights_file(wildcards.member),
+        weights=rules.train_member.output.weights,
     output:
-        found="store/found/{member}/{split}/{fingerprint}/{shard}.parquet",
+        weights=r"store/weights/{member}/{fingerprint}/epoch-{epoch,\d+}.safetensors",
     log:
-        "logs/detect_tiles/{member}/{split}/{shard}/{fingerprint}.log",
-    params:
-        member=lambda wildcards: plan.trained[wildcards.member],
-    threads: lambda wildcards: threads_for(plan.trained[wildcards.member], plan, workflow)
-    resources:
-        gpu=lambda wildcards: plan.trained[wildcards.member].resources.gpu,
-        mem_mb=lambda wildcards, attempt: memory_for(plan.trained[wildcards.member], attempt),
-        runtime=240,
-    conda:
-        "../envs/obbstack.yaml"
-    script:
-        "../workflow_scripts/detect_tiles.py"
-
-
-rule merge_tiles:
-    """Turn one member's boxes in tiles into boxes in scenes."""
-    input:
-        found=lambda wildcards: plan.found_files(wildcards.member, wildcards.split),
-        tiles=lambda wildcards: plan.tiles_file(wildcards.member, wildcards.split),
-    output:
-        detections="members/{member}/{split}.parquet",
-    log:
-        "logs/merge_tiles/{member}/{split}.log",
-    wildcard_constraints:
-        member=one_of(plan.trained),
-    params:
-        member=lambda wildcards: plan.trained[wildcards.member],
-        data=plan.data,
-        fingerprint=lambda wildcards: plan.merged(wildcards.member, wildcards.split),
+        "logs/take_checkpoint/{member}/{epoch}/{fingerprint}.log",
     threads: 1
     resources:
         gpu=0,
-        mem_mb=lambda wildcards, attempt: 8_000 * attempt,
-        runtime=60,
+        mem_mb=500,
+        runtime=5,
     conda:
         "../envs/obbstack.yaml"
     script:
-        "../workflow_scripts/merge_tiles.py"
+        "../workflow_scripts/take_checkpoint.py"
 
 
 rule import_member:

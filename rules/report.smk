@@ -7,6 +7,7 @@ rule evaluate_run:
         test_labels=plan.labels_file("test"),
         model=rules.fit_ensemble.output.model,
         fused=rules.fuse_test.output.fused,
+        speeds=expand("members/{member}/speed.json", member=plan.timed),
     output:
         results="results.json",
     log:

@@ -56,7 +56,7 @@ def table(
 
 def rows_of(boxes):
     """A table's content, whatever the order of its rows and names."""
-    extra = boxes.columns["score"] if "score" in boxes.columns else boxes.difficult
+    extra = boxes.columns.get("score", boxes.difficult)
     return sorted(
         (boxes.scenes[s], boxes.classes[k], *np.round(c.ravel(), 6).tolist(), round(float(x), 12))
         for s, k, c, x in zip(boxes.scene, boxes.label, boxes.corners, extra, strict=True)

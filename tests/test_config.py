@@ -212,10 +212,15 @@ def test_few_overlapping_rasters_are_split_into_separate_ground_within_the_label
         assert all(
             scene.zoom == (0.5 if scene.part_of == "east" else 1) for scene in scenes.values()
         )
-        ground[split] = shapely.union_all([
-            shapely.transform(shapely.from_wkt(s.area), lambda xy, s=s: xy * [s.zoom, -s.zoom] + [500000 + 600 * (s.zoom < 1), 5400000])
-            for s in scenes.values()
-        ])  # fmt: skip
+        ground[split] = shapely.union_all(
+            [
+                shapely.transform(
+                    shapely.from_wkt(s.area),
+                    lambda xy, s=s: xy * [s.zoom, -s.zoom] + [500000 + 600 * (s.zoom < 1), 5400000],
+                )
+                for s in scenes.values()
+            ]
+        )
         assert labelled.buffer(0.1).covers(ground[split])
         assert parquet.load(made.data.folder / f"{split}.parquet").classes == ("rare", "ship")
     assert (

@@ -214,9 +214,7 @@ def test_the_default_is_no_worse_than_the_best_member(trouble, seed):
     }
     (labels, val), (truth, test) = world(seed, **size, **kinds), world(seed + 50, **kinds)
     if trouble == "copies":
-        val, test = (
-            {name: members["good"] for name in ("good", "x", "y")} for members in (val, test)
-        )
+        val, test = (dict.fromkeys(("good", "x", "y"), members["good"]) for members in (val, test))
     assert ap(truth, jobs.fuse(test, jobs.fit(labels, val))) > ap(truth, test["good"]) - 0.015
 
 
@@ -315,7 +313,8 @@ import sys, obbstack
 labels, a = obbstack.read(sys.argv[1]), obbstack.read(sys.argv[2])
 members = {"a": a, "b": a.assign(scene=a.scene.astype(str), score=a.score ** 2)}
 fused = obbstack.fuse(members, obbstack.fit(labels, members, "obbstacking"))
-assert abs(obbstack.evaluate(labels, fused).mean["ap50"]["area"] - obbstack.evaluate(labels, a).mean["ap50"]["area"]) < 1e-3
+both, alone = (obbstack.evaluate(labels, boxes).mean["ap50"]["area"] for boxes in (fused, a))
+assert abs(both - alone) < 1e-3
 assert not {"torch", "snakemake", "rasterio"} & set(sys.modules)
 """
     assert (

@@ -136,8 +136,10 @@ def test_bad_files_are_named_with_line_and_cause(parse, name, text, options, mes
     "text",
     [
         "scene,label,cx,cy,w,h,angle_deg,score\n0007,ship,30.5,20,40,20,10,0.9\n",
-        "\ufeffShips, 2024\r\n\r\nScene;Class;CX;CY;Width;Height;Angle_Deg;Confidence;\r\n;;;;;;;\r\n0007;ship;30,5;20;40;20;10;0,9;\r\n",
-        'conf\tfile name\tlabel\tcx\tcy\tw\th\tangle deg\n0.9\t"C:\\x\\0007.JPG"\t ship \t30.5\t20\t40\t20\t1e1',
+        "\ufeffShips, 2024\r\n\r\nScene;Class;CX;CY;Width;Height;Angle_Deg;Confidence;\r\n"
+        ";;;;;;;\r\n0007;ship;30,5;20;40;20;10;0,9;\r\n",
+        "conf\tfile name\tlabel\tcx\tcy\tw\th\tangle deg\n"
+        '0.9\t"C:\\x\\0007.JPG"\t ship \t30.5\t20\t40\t20\t1e1',
     ],
 )
 def test_csv_reads_alike_however_it_was_saved(parse, text):
@@ -150,26 +152,74 @@ TURNED = [100, 50, 40, 10, 30]
 POINTS = corners(TURNED)[0]
 TOP_LEFT = POINTS[0] / [4, 2]
 DIALECTS = {
-    "hrsc.xml": "<HRSC_Image><HRSC_Objects><HRSC_Object><mbox_cx>100</mbox_cx><mbox_cy>50</mbox_cy><mbox_w>40</mbox_w>"
+    "hrsc.xml": "<HRSC_Image><HRSC_Objects><HRSC_Object>"
+    "<mbox_cx>100</mbox_cx><mbox_cy>50</mbox_cy><mbox_w>40</mbox_w>"
     "<mbox_h>10</mbox_h><mbox_ang>0.5235988</mbox_ang></HRSC_Object></HRSC_Objects></HRSC_Image>",
     "rolabelimg.xml": "<annotation><object><name>ship</name><robndbox><cx>100</cx><cy>50</cy><w>10</w><h>40</h>"
     "<angle>2.0943951</angle></robndbox></object></annotation>",
     "cvat.xml": '<annotations><image name="d/cvat.png"><polyline label="x" points="0,0;1,1"/>'
     '<box label="ship" xtl="80" ytl="45" xbr="120" ybr="55" rotation="30"/></image></annotations>',
     "studio.json": json.dumps(
-        [{"data": {"image": "/data/upload/1/0a1b2c3d-studio.jpg"}, "annotations": [{"result": [
-            {"type": "rectanglelabels", "original_width": 400, "original_height": 200, "value": {
-                "x": TOP_LEFT[0], "y": TOP_LEFT[1], "width": 10, "height": 5, "rotation": 30, "rectanglelabels": ["ship"]}}
-        ]}]}]
+        [
+            {
+                "data": {"image": "/data/upload/1/0a1b2c3d-studio.jpg"},
+                "annotations": [
+                    {
+                        "result": [
+                            {
+                                "type": "rectanglelabels",
+                                "original_width": 400,
+                                "original_height": 200,
+                                "value": {
+                                    "x": TOP_LEFT[0],
+                                    "y": TOP_LEFT[1],
+                                    "width": 10,
+                                    "height": 5,
+                                    "rotation": 30,
+                                    "rectanglelabels": ["ship"],
+                                },
+                            }
+                        ]
+                    }
+                ],
+            }
+        ]
     ),
     "coco.json": json.dumps(
-        {"images": [{"id": 5, "file_name": "coco.tif"}], "categories": [{"id": 2, "name": "ship"}],
-         "annotations": [{"image_id": 5, "category_id": 2, "segmentation": [[*POINTS.ravel(), 100, 50, 101, 50]]}]}
+        {
+            "images": [{"id": 5, "file_name": "coco.tif"}],
+            "categories": [{"id": 2, "name": "ship"}],
+            "annotations": [
+                {
+                    "image_id": 5,
+                    "category_id": 2,
+                    "segmentation": [[*POINTS.ravel(), 100, 50, 101, 50]],
+                }
+            ],
+        }
     ),
-    "ultralytics.json": json.dumps([{"image_id": "ultralytics", "category_id": 2, "score": 0.5, "poly": POINTS.ravel().tolist()}]),
-    "mmrotate.json": json.dumps([{"image_id": "mmrotate", "category_id": 1, "score": 0.5, "bbox": [100, 50, 40, 10, 0.5235988]}]),
+    "ultralytics.json": json.dumps(
+        [
+            {
+                "image_id": "ultralytics",
+                "category_id": 2,
+                "score": 0.5,
+                "poly": POINTS.ravel().tolist(),
+            }
+        ]
+    ),
+    "mmrotate.json": json.dumps(
+        [
+            {
+                "image_id": "mmrotate",
+                "category_id": 1,
+                "score": 0.5,
+                "bbox": [100, 50, 40, 10, 0.5235988],
+            }
+        ]
+    ),
     "yolo.txt": ("1 " + " ".join(map(str, (POINTS / [400, 200]).ravel())) + " 0.5\n") * 2,
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", DIALECTS)
@@ -180,7 +230,8 @@ def test_every_dialect_gives_the_same_turned_box(parse, name):
 
 
 def test_masks_and_yolo_corners_outside_the_image_are_kept(parse):
-    mask = '<annotations><image name="a"><mask label="b" rle="4, 8" left="10" top="20" width="4" height="3"/></image></annotations>'
+    mask = '<mask label="b" rle="4, 8" left="10" top="20" width="4" height="3"/>'
+    mask = f'<annotations><image name="a">{mask}</image></annotations>'
     assert same_shape(parse(mask, "a.xml").corners, [12, 22, 4, 2, 0])
     found = parse("0 0.9 0.2 1.04 0.2 1.04 0.3 0.9 0.3", names=("ship",), image_size=(1000, 500))
     assert same_shape(found.corners, [970, 125, 140, 50, 0])
@@ -189,10 +240,21 @@ def test_masks_and_yolo_corners_outside_the_image_are_kept(parse):
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(
     ("target", "chosen", "scored"),
-    [(target, chosen, scored) for scored in (False, True) for target, chosen in
-     [("x.parquet", None), ("x.csv", None), ("x.json", None), ("x", "dota"), ("x", "fair1m"), ("x.zip", "fair1m"), ("x", "yolo")]]
+    [
+        (target, chosen, scored)
+        for scored in (False, True)
+        for target, chosen in [
+            ("x.parquet", None),
+            ("x.csv", None),
+            ("x.json", None),
+            ("x", "dota"),
+            ("x", "fair1m"),
+            ("x.zip", "fair1m"),
+            ("x", "yolo"),
+        ]
+    ]
     + [("x", "dior", False), ("x", "labelme", False), ("x.zip", "dota", False)],
-)  # fmt: skip
+)
 def test_what_is_written_reads_back_the_same(tmp_path, seed, target, chosen, scored):
     rng = np.random.default_rng(seed)
     points = corners(*random_boxes(rng, 30, 10 ** (seed + 2))) + rng.normal(0, 0.5, (30, 4, 2))

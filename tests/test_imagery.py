@@ -27,11 +27,11 @@ from obbstack.imagery.cutting import assign_labels
 from obbstack.imagery.grid import starts, tile_grid
 from obbstack.imagery.ground import read_ground
 from obbstack.imagery.merging import merge_tiles
-from obbstack.imagery.radiometry import Radiometry, measure_radiometry, read_rgb, require_alike
+from obbstack.imagery.radiometry import measure_radiometry, read_rgb, require_alike
 from obbstack.imagery.scenes import Scene, open_scene, verify
 from obbstack.imagery.store import TileStore
 from obbstack.imagery.tiling import write_tiles
-from obbstack.settings import Merging, Tiling
+from obbstack.settings import Merging, Radiometry, Tiling
 
 NOISE = np.random.default_rng(0).integers(1, 256, (150, 230, 3), np.uint8)
 RECTANGLE = [120, 205, 40, 10, 0]

@@ -5,6 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from PIL import Image, ImageDraw
+from safetensors.torch import load_file
 from support import same_shape, table
 
 from obbstack import ObbstackError
@@ -17,9 +19,10 @@ from obbstack.geometry.rectangles import to_rectangles
 from obbstack.presets import MODELS, architecture, preset
 from obbstack.settings import Inference, Recipe
 from obbstack.training import loop
-from obbstack.training.devices import claim_device, hold_gpu
+from obbstack.training.devices import claim_devices, hold_gpus
 from obbstack.training.inference import Predictor
-from obbstack.training.sampling import Batches, upright_classes
+from obbstack.training.member import Training
+from obbstack.training.sampling import Batches, JoinedTiles, upright_classes
 from obbstack.training.step import Trainer, augment, rate_share
 from obbstack.training.weights import build, load_weights, save_weights, start_from
 
@@ -63,8 +66,6 @@ def member(model, classes=2, **chosen):
 
 @pytest.mark.parametrize("crop", [None, 64])
 def test_augmentation_moves_pixels_and_labels_together(crop):
-    from PIL import Image, ImageDraw
-
     box, image = [70, 50, 36, 12, 0.5], Image.new("RGB", (4 * 160, 4 * 128))
     ImageDraw.Draw(image).polygon(
         (4 * to_corners(torch.tensor(box)) - 0.5).ravel().tolist(), "white"
@@ -118,7 +119,7 @@ def test_the_published_schedules():
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_every_model_overfits_a_few_tiles(model, monkeypatch):
+def test_every_model_overfits_a_few_tiles(model):
     tiles = drawn_tiles(2)
     detector, recipe, _ = member(
         model, epochs=90, batch=2, rotation=0, zoom=1, colour="none", warmup_steps=10
@@ -277,9 +278,49 @@ def test_weights_saved_while_training_load_strictly_and_carry_over_to_other_clas
         )
 
 
+def trained(folder, processes=1, score=None, **chosen):
+    _, recipe, network = member("oriented_rcnn", **{"epochs": 2, "batch": 4} | chosen)
+    output = folder / "weights.safetensors"
+    Training("oriented_rcnn", network, recipe, drawn_tiles(8, 64), output, score=score).run(
+        [CPU] * processes
+    )
+    return load_file(output)
+
+
+def test_two_processes_match_one_at_the_same_total_batch(tmp_path):
+    """Batch norm and the losses' denominators see half a batch, as they do with accumulation."""
+    alone = trained(tmp_path / "one", accumulate=2, frozen_norms=True)
+    shared = trained(tmp_path / "two", processes=2, frozen_norms=True)
+    torch.testing.assert_close(shared, alone, atol=1e-6, rtol=0)
+    start = member("oriented_rcnn")[0].state_dict()
+    assert (alone["heads.0.classify.weight"] - start["heads.0.classify.weight"]).abs().max() > 1e-4
+
+
+def test_patience_stops_and_keeps_the_best_epoch(tmp_path):
+    scores = iter([0.2, 0.5, 0.4, 0.5, 0.9])
+    stopped = trained(
+        tmp_path / "a", score=lambda _: next(scores), epochs=9, patience=2, keep_epochs=[2]
+    )
+    assert list(scores) == [0.9]
+    torch.testing.assert_close(stopped, load_file(tmp_path / "a/.epoch-2"), atol=0, rtol=0)
+
+
+def test_joined_tiles_renumber_their_classes():
+    first, second = drawn_tiles(2), drawn_tiles(3)
+    second.classes = ("boat", "plane")
+    both = JoinedTiles(first, second)
+    assert both.classes == ("boat", "plane", "ship")
+    np.testing.assert_array_equal(both.objects(1)[:, 5], first.objects(1)[:, 5] + 1)
+    np.testing.assert_array_equal(both.objects(4), second.objects(2))
+    assert both.pixels(4) is second.pixels(2)
+
+
 def test_jobs_take_separate_gpus_and_a_gpu_job_without_one_fails(tmp_path, monkeypatch):
-    with hold_gpu(["a", "b"], tmp_path) as first, hold_gpu(["a", "b"], tmp_path) as second:
-        assert (first, second) == (0, 1)
+    with (
+        hold_gpus(list("abc"), 1, tmp_path) as first,
+        hold_gpus(list("abc"), 2, tmp_path) as second,
+    ):
+        assert (first, second) == ([0], [1, 2])
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.raises(ObbstackError, match="sees no GPU"), claim_device("cuda", 1):
+    with pytest.raises(ObbstackError, match="sees no GPU"), claim_devices("cuda", 1):
         pass

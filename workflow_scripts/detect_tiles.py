@@ -6,14 +6,15 @@ from obbstack.formats import parquet
 from obbstack.imagery.store import TileStore
 from obbstack.settings import Inference
 from obbstack.training.detection import Member
-from obbstack.training.devices import claim_device
+from obbstack.training.devices import claim_devices
+from obbstack.training.weights import load_weights
 from obbstack.workflow.job import Job, run
 
 
 def main(job: Job) -> None:
-    member, tiles = job.params.member, TileStore(Path(job.input.tiles))
-    with claim_device(member.device, job.threads) as device:
-        detector = Member(Path(job.input.weights), member.group(Inference), device)
+    member, tiles = job.params.member, TileStore(Path(job.input.tiles[0]))
+    with claim_devices(member.device, job.threads, 1, member.deterministic) as (device,):
+        detector = Member(*load_weights(Path(job.input.weights)), member.group(Inference), device)
         found = detector.detect_stored(
             tiles, int(job.wildcards.shard), member.shards(job.wildcards.split)
         )

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from obbstack.formats import parquet
-from obbstack.imagery.radiometry import Radiometry
 from obbstack.imagery.tiling import write_tiles
 from obbstack.workflow.job import Job, run
 from obbstack.workflow.scene_lists import read_scenes
@@ -11,12 +10,12 @@ from obbstack.workflow.scene_lists import read_scenes
 
 def main(job: Job) -> None:
     data = job.params.data
-    scenes = read_scenes(Path(job.input.scenes), data.splits[job.wildcards.split].root)
+    scenes = read_scenes(Path(job.input.scenes), job.params.root)
     labels = parquet.load(job.input.labels[0]) if job.input.labels else None
     write_tiles(
         scenes,
         job.params.tiling,
-        Radiometry(**data.radiometry),
+        data.radiometry,
         Path(job.output.tiles),
         labels,
         job.threads,

@@ -4,23 +4,24 @@ from pathlib import Path
 
 from obbstack.imagery.store import TileStore
 from obbstack.settings import Recipe
-from obbstack.training.devices import claim_device
-from obbstack.training.member import train_member
+from obbstack.training.devices import claim_devices
+from obbstack.training.member import Training
+from obbstack.training.sampling import JoinedTiles, Tiles
 from obbstack.workflow.job import Job, run
+from obbstack.workflow.validation import Validation
 
 
 def main(job: Job) -> None:
-    member, tiles, output = (
-        job.params.member,
-        TileStore(Path(job.input.tiles)),
-        Path(job.output.weights),
-    )
+    member, stores = job.params.member, [TileStore(Path(file)) for file in job.input.tiles]
+    tiles: Tiles = JoinedTiles(*stores) if len(stores) > 1 else stores[0]
     backbone = Path(job.input.backbone[0]) if job.input.backbone else member.pretrained or None
-    with claim_device(member.device, job.threads) as device:
-        recipe = member.group(Recipe)
-        train_member(
-            member.model, member.network, recipe, tiles, output, device, backbone, member.start_from
-        )
+    score = Validation(member, job.params.data, tiles.classes) if len(stores) == 1 else None
+    what = member.model, member.network, member.group(Recipe), tiles
+    training = Training(*what, Path(job.output.weights), backbone, member.start_from, score)
+    with claim_devices(
+        member.device, job.threads, max(member.resources.gpu, 1), member.deterministic
+    ) as devices:
+        training.run(devices)
 
 
 if __name__ == "__main__":

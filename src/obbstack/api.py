@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -28,7 +28,7 @@ from obbstack.geometry.rectangles import to_corners
 from obbstack.table import Boxes
 
 PathLike = str | os.PathLike[str]
-Source = pd.DataFrame | PathLike
+Source: TypeAlias = pd.DataFrame | PathLike
 Names = Sequence[str] | None
 
 

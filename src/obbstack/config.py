@@ -19,14 +19,15 @@ from pydantic import (
     model_validator,
 )
 
+from obbstack.benchmarks import BENCHMARKS, locate
 from obbstack.errors import InputError, suggest
 from obbstack.files import parse_yaml, read_text
 from obbstack.presets import architecture, preset
 from obbstack.settings import Inference, Merging, Recipe, Tiling
+from obbstack.workflow import ROOT
 
 Keys = tuple[str | int, ...]
 Group = TypeVar("Group")
-SPLITS = ("train", "val", "test")
 
 
 class SettingError(InputError):
@@ -78,40 +79,66 @@ class Section(BaseModel):
 
 class Reading(Section):
     format: str | None = Field(
-        None, description="The files' format, if it is not to be found from them."
+        default=None, description="The files' format, if it is not to be found from them."
     )
     names: Names | None = Field(
-        None, description="Class names in order, for formats that number them."
+        default=None, description="Class names in order, for formats that number them."
     )
-    aliases: dict[str, str] = Field({}, description="Class renames, as `old: new`.")
+    aliases: dict[str, str] = Field(default={}, description="Class renames, as `old: new`.")
     image_size: tuple[int, int] | None = Field(
-        None, description="Width and height, for YOLO text without images."
+        default=None, description="Width and height, for YOLO text without images."
     )
-    class_column: str | None = Field(None, description="The class column of a map layer or table.")
-    layer: str | None = Field(None, description="The layer, in a file that has several.")
+    class_column: str | None = Field(
+        default=None, description="The class column of a map layer or table."
+    )
+    layer: str | None = Field(default=None, description="The layer, in a file that has several.")
 
 
 class Dataset(Reading):
+    benchmark: (
+        Literal["dota-1.0", "dota-1.5", "dota-2.0", "hrsc2016", "fair1m", "dior-r"] | None
+    ) = Field(default=None, description="A public data set, read from `root` as it was downloaded.")
+    root: Existing | None = Field(default=None, description="Where the benchmark was unpacked.")
+    partial: bool = Field(
+        default=False, description="Accept other numbers of scenes than the official ones."
+    )
     images: PerSplit = Field(
-        {}, description="A folder or image, a list of them, or such for each split."
+        default={}, description="A folder or image, a list of them, or such for each split."
     )
     labels: PerSplit = Field(description="A file or folder of labels in any format, likewise.")
-    splits: dict[Split, Existing] = Field({}, description="A file of scene names for each split.")
-    classes: Names | None = Field(
-        None, description="All classes; a label of another is then an error."
+    splits: dict[Split, Existing] = Field(
+        default={}, description="A file of scene names for each split."
     )
-    ignore_classes: Names = Field((), description="Classes whose labels are left out.")
-    area: Existing | None = Field(None, description="A map layer of the ground that was labelled.")
+    classes: Names | None = Field(
+        default=None, description="All classes; a label of another is then an error."
+    )
+    ignore_classes: Names = Field(default=(), description="Classes whose labels are left out.")
+    area: Existing | None = Field(
+        default=None, description="A map layer of the ground that was labelled."
+    )
     bands: tuple[Annotated[int, Field(ge=1)], ...] | None = Field(
-        None, description="One band, or the three for red, green and blue."
+        default=None, description="One band, or the three for red, green and blue."
     )
     resolution: float | None = Field(
-        None, gt=0, description="Metres a pixel, to which all scenes are resampled."
+        default=None, gt=0, description="Metres a pixel, to which all scenes are resampled."
     )
     count_difficult: bool = Field(
-        False, description="Score difficult objects like any other, as DOTA 1.5 does."
+        default=False, description="Score difficult objects like any other, as DOTA 1.5 does."
     )
-    split_seed: int = Field(0, ge=0, description="Seeds the splits that are not given.")
+    split_seed: int = Field(default=0, ge=0, description="Seeds the splits that are not given.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _locate_benchmark(cls, value: Any, info: ValidationInfo) -> Any:
+        name = value.get("benchmark") if isinstance(value, dict) else None
+        if not isinstance(name, str) or name not in BENCHMARKS or "labels" in value:
+            return value
+        if not isinstance(value.get("root"), str):
+            raise SettingError(("root",), "give the folder in which the benchmark was unpacked")
+        try:
+            return locate(name, _existing(Path(value["root"]), info)) | value
+        except ValueError as error:
+            raise SettingError(("root",), str(error)) from None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -122,31 +149,36 @@ class Dataset(Reading):
 
 class Resources(Section):
     gpu: int = Field(
-        1, ge=0, le=1, description="GPUs that training and detection ask a scheduler for."
+        default=1,
+        ge=0,
+        le=16,
+        description="GPUs that training asks for; it runs a process on each. Detection asks for one.",
     )
     threads: int | None = Field(
-        None, ge=1, description="By default 8 on a cluster, else an equal share of the cores."
+        default=None,
+        ge=1,
+        description="By default 8 on a cluster, else an equal share of the cores.",
     )
     mem_mb: int | None = Field(
-        None, ge=100, description="Memory; each retry asks for as much again."
+        default=None, ge=100, description="Memory; each retry asks for as much again."
     )
     runtime: int | None = Field(
-        None, ge=1, description="Minutes that one attempt at training may take."
+        default=None, ge=1, description="Minutes that one attempt at training may take."
     )
 
 
 class Imported(Reading):
-    detections: dict[Literal["val", "test"], Existing] = Field(
+    detections: dict[str, Existing] = Field(
         description="A file, folder or zip for val and for test."
     )
     tiles: Literal["auto", "keep"] = Field(
-        "auto", description="`keep` leaves names like `P1__1024__0___0` unmerged."
+        default="auto", description="`keep` leaves names like `P1__1024__0___0` unmerged."
     )
     trained_on: Existing | None = Field(
-        None, description="A file of the scenes that it learned from."
+        default=None, description="A file of the scenes that it learned from."
     )
     scenes: Existing | None = Field(
-        None, description="A file of the scenes that it was run on, if not all."
+        default=None, description="A file of the scenes that it was run on, if not all."
     )
 
 
@@ -156,26 +188,27 @@ class Trained(Section):
     model_config = ConfigDict(extra="allow")
     model: str = Field(description="A built-in model, or `module:Class` for your own.")
     size: Literal["paper", "small"] = Field(
-        "paper", description="`small` is for CPUs and quick trials."
+        default="paper", description="`small` is for CPUs and quick trials."
     )
     pretrained: bool | Existing = Field(
-        True,
+        default=True,
         union_mode="left_to_right",
         description="Fetch the backbone's weights by name, or not, or from this safetensors file.",
     )
     start_from: Existing | None = Field(
-        None, description="An earlier run's weights file; its classes may differ."
+        default=None, description="An earlier run's weights file; its classes may differ."
     )
-    resources: Resources = Field(Resources(), description="Overrides the top-level `resources`.")
+    resources: Resources = Field(
+        default=Resources(), description="Overrides the top-level `resources`."
+    )
 
-    def groups(self) -> tuple[type, ...]:
+    def groups(self) -> tuple[type[Any], ...]:
         return Tiling, architecture(self.model).network, Recipe, Inference, Merging
 
     def settings(self) -> dict[str, Any]:
         """The size's preset with this member's own keys, before anything follows from the data."""
         chosen = dict(self.model_extra or {})
-        if "scales" in chosen:
-            chosen["scales"] = _listed(chosen["scales"])
+        chosen |= {key: _listed(chosen[key]) for key in ("scales", "keep_epochs") if key in chosen}
         return preset(self.model, self.size, chosen | {"pretrained": self.pretrained})
 
     @model_validator(mode="after")
@@ -195,31 +228,39 @@ class Trained(Section):
             raise SettingError(("scales",), "each must be from 0.01 to 8")
         if recipe.batch % recipe.accumulate:
             raise SettingError(("accumulate",), f"must divide the batch of {recipe.batch}")
+        if recipe.keep_epochs and recipe.patience:
+            raise SettingError(("keep_epochs",), "a training with `patience` may never reach them")
         if recipe.distil_epochs and self.model != "redet":
             raise SettingError(("distil_epochs",), "only redet is distilled")
         return self
 
 
-def _member(value: Any, info: ValidationInfo) -> Trained | Imported:
-    kind = Imported if isinstance(value, dict) and "detections" in value else Trained
+class Checkpoint(Section):
+    checkpoint_of: str = Field(description="A trained member of this config.")
+    epoch: int = Field(description="One of that member's `keep_epochs`.")
+
+
+def _member(value: Any, info: ValidationInfo) -> Trained | Imported | Checkpoint:
+    keys = value if isinstance(value, dict) else ()
+    kind = Imported if "detections" in keys else Checkpoint if "checkpoint_of" in keys else Trained
     return kind.model_validate(value, context=info.context)
 
 
 class Ensemble(Section):
     method: Literal["auto", "nms", "wbf", "calibrated-nms", "obbstacking", "context"] = Field(
-        "auto", description="How members are fused."
+        default="auto", description="How members are fused."
     )
     iou: float = Field(
-        0.5, ge=0, lt=1, description="Clustering threshold of nms, wbf and obbstacking."
+        default=0.5, ge=0, lt=1, description="Clustering threshold of nms, wbf and obbstacking."
     )
     weights: dict[str, Annotated[float, Field(gt=0)]] = Field(
-        {}, description="Member weights for wbf."
+        default={}, description="Member weights for wbf."
     )
     precision: float | None = Field(
-        None, gt=0, le=1, description="Cut map output for this precision, not the best F1."
+        default=None, gt=0, le=1, description="Cut map output for this precision, not the best F1."
     )
     recall: float | None = Field(
-        None, gt=0, le=1, description="Cut map output for this recall, not the best F1."
+        default=None, gt=0, le=1, description="Cut map output for this recall, not the best F1."
     )
 
     @model_validator(mode="after")
@@ -233,17 +274,38 @@ class Ensemble(Section):
         return self
 
 
+class Paper(Section):
+    title: str = Field(description="Heads the table that ends the run.")
+    rows: dict[str, dict[Literal["ap50", "val_ap50", "fps", "w", "p", "g"], float]] = Field(
+        description="The published figures, by member or method."
+    )
+    variant: Literal["voc07", "area"] = Field(
+        default="voc07", description="The kind of AP that the paper reports."
+    )
+    scores: Existing | None = Field(
+        default=None, description="A file of `row: AP50` lines from the test server."
+    )
+
+
 class Config(Section):
     dataset: Dataset
-    members: dict[str, Annotated[Trained | Imported, BeforeValidator(_member)]] = Field(
-        min_length=1, max_length=62
+    members: dict[str, Annotated[Trained | Imported | Checkpoint, BeforeValidator(_member)]] = (
+        Field(min_length=1, max_length=62)
     )
     ensemble: Ensemble = Ensemble()
+    paper: Paper | None = None
+    retrain_with_val: bool = Field(
+        default=False,
+        description="For test, train the members again on train and val, and keep the meta-learner.",
+    )
+    deterministic: bool = Field(
+        default=False, description="Use only repeatable GPU kernels, which are slower."
+    )
     device: Literal["auto", "cuda", "cpu"] = Field(
-        "auto", description="`auto` takes a GPU where there is one."
+        default="auto", description="`auto` takes a GPU where there is one."
     )
     require_gpu: bool = Field(
-        False,
+        default=False,
         description="`auto` means `cuda` in jobs that ask for a GPU. The slurm profile sets this.",
     )
     resources: Resources = Resources()
@@ -261,8 +323,29 @@ class Config(Section):
                     ("members", name),
                     "a name has letters, digits, _ . - and is not a method's or 'ensemble'",
                 )
-            if isinstance(member, Imported) and len(member.detections) < 2:
-                raise SettingError(("members", name, "detections"), "give both val and test")
+            if isinstance(member, Imported) and set(member.detections) != {"val", "test"}:
+                raise SettingError(
+                    ("members", name, "detections"), "give val and test, and nothing else"
+                )
+            if isinstance(member, Checkpoint):
+                parent = self.members.get(member.checkpoint_of)
+                if not isinstance(parent, Trained):
+                    raise SettingError(
+                        ("members", name, "checkpoint_of"), "must name a trained member"
+                    )
+                if member.epoch not in parent.settings().get("keep_epochs", ()):
+                    raise SettingError(
+                        ("members", name, "epoch"),
+                        f"is not in the keep_epochs of {member.checkpoint_of}",
+                    )
+            if (
+                self.retrain_with_val
+                and isinstance(member, Trained)
+                and member.settings().get("patience")
+            ):
+                raise SettingError(
+                    ("members", name, "patience"), "val cannot stop a training that learns from it"
+                )
         for name in self.ensemble.weights:
             if name not in self.members:
                 raise SettingError(
@@ -331,9 +414,35 @@ def parse_config(content: Any, file: Path | None) -> Config:
     if file is not None:
         _refuse_repeats(yaml.compose(read_text(file), yaml.SafeLoader), file)
     try:
-        return Config.model_validate(content, context={"base": file.parent if file else Path.cwd()})
+        return Config.model_validate(
+            _extended(content), context={"base": file.parent if file else Path.cwd()}
+        )
     except ValidationError as error:
         raise explained(_first_fault(error), file) from None
+    except SettingError as error:
+        raise explained(error, file) from None
+
+
+def _merged(base: Any, changes: Any) -> Any:
+    """Merge mappings key by key. A null removes the key."""
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    merged = base | {key: _merged(base.get(key), value) for key, value in changes.items()}
+    return {key: value for key, value in merged.items() if value is not None or key not in base}
+
+
+def _extended(content: Any) -> Any:
+    """Lay a config over the shipped one that its `extends` names."""
+    if not isinstance(content, dict) or "extends" not in content:
+        return content
+    shipped = {path.stem: path for path in (ROOT / "config/papers").glob("*.yaml")}
+    name = str(content["extends"])
+    if name not in shipped:
+        raise SettingError(
+            ("extends",), f"no shipped config '{name}'. {suggest(name, sorted(shipped))}"
+        )
+    base = _extended(parse_yaml(read_text(shipped[name]), shipped[name]))
+    return _merged(base, {key: value for key, value in content.items() if key != "extends"})
 
 
 def load_config(file: Path) -> Config:

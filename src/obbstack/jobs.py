@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 
+import numpy as np
+
 from obbstack.ensemble import comparison, selection
 from obbstack.ensemble.analyses import leak_warnings
 from obbstack.ensemble.folds import thinned
@@ -151,7 +153,7 @@ def fuse(
     pool = make_pool(members, named, classes)
     fused = (unlearned(model, pool, iou, weights) if isinstance(model, str) else model).fuse(pool)
     # A scene that no member looked at must not pass for one where nothing was found.
-    looked = [name for name, seen in zip(named, pool.looked.any(0), strict=True) if seen]
+    looked = [named[k] for k in np.flatnonzero(pool.looked.any(0))]
     return replace(fused.recode(looked), listed=scenes is not None or pool.boxes.listed)
 
 

@@ -15,12 +15,12 @@ from obbstack.files import read_json
 from obbstack.formats import parquet
 from obbstack.formats.rows import located
 from obbstack.imagery.ground import read_ground
-from obbstack.imagery.radiometry import Radiometry
 from obbstack.imagery.scenes import Scene
 from obbstack.progress import Progress, log
-from obbstack.settings import Inference, Merging, Tiling
+from obbstack.settings import Inference, Merging, Radiometry, Tiling
 from obbstack.table import Boxes, concatenate
 from obbstack.training.detection import Member
+from obbstack.training.weights import load_weights
 from obbstack.workflow.digests import digest
 
 VERSION = 1
@@ -55,7 +55,7 @@ class Bundle:
             weights = {name: file.with_name(f"{name}.safetensors") for name in settings}
             self.members = {
                 name: (
-                    Member(weights[name], Inference(**own["inference"]), device),
+                    Member(*load_weights(weights[name]), Inference(**own["inference"]), device),
                     Tiling(**own["tiling"]),
                     Merging(**own["merging"]),
                 )

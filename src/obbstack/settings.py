@@ -10,7 +10,17 @@ from typing import Any, Literal
 
 def setting(default: Any, description: str, **limits: float) -> Any:
     """A field with the description and limits (``gt``, ``le``, ...) that the config enforces."""
-    return field(default=default, metadata={"description": description, **limits})
+    finite = {"allow_inf_nan": False} if isinstance(default, float) else {}
+    return field(default=default, metadata={"description": description, **finite, **limits})
+
+
+@dataclass(frozen=True)
+class Radiometry:
+    """Which bands become red, green and blue, and which of their values become 1 and 255."""
+
+    bands: tuple[int, ...] | None = None
+    low: tuple[float, ...] | None = None  # None for 8-bit imagery, which is used as it is
+    high: tuple[float, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -20,6 +30,7 @@ class Tiling:
     scales: tuple[float, ...] = setting(
         (1.0,), "Tile pixels per scene pixel. Several values give multi-scale tiles.", min_length=1
     )
+    whole_scenes: bool = setting(False, "Resize each scene to fit one tile, whatever its size.")
 
 
 @dataclass(frozen=True)
@@ -114,6 +125,12 @@ class Recipe:
     min_size: float = setting(
         0.0, "Leave out labels whose envelope is this narrow, in pixels.", ge=0
     )
+    patience: int | None = setting(
+        None,
+        "Stop after so many epochs without a better val AP50, and keep the best weights.",
+        ge=1,
+    )
+    keep_epochs: tuple[int, ...] = setting((), "Epochs whose weights other members may use.")
     distil_epochs: int = setting(
         0, "ReDet: epochs spent first on imitating the pretrained `backbone`'s features.", ge=0
     )

@@ -71,13 +71,13 @@ def predict(args: Namespace) -> None:
     for path in images.values() if for_map else ():
         read_ground(path)  # now, and not after hours of detection
     from obbstack.prediction import Bundle
-    from obbstack.training.devices import claim_device
+    from obbstack.training.devices import claim_devices
 
     resume = args.out.with_name(f".{args.out.name}.scenes")
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
-    with claim_device(args.device, cores) as device:
+    with claim_devices(args.device, cores) as (device,):
         boxes = Bundle(args.run, device).predict(
             images, (args.keep or ("sure" if for_map else "all")) == "all", resume
         )

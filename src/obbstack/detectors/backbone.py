@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
@@ -36,7 +37,7 @@ class ConvNorm(nn.Module):
 def _pair_norms(module: nn.Module) -> None:
     """In a ResNet, a norm that is registered after a convolution is applied to its output."""
     children = list(module.named_children())
-    for (name, conv), (norm_name, norm) in zip(children, children[1:], strict=False):
+    for (name, conv), (norm_name, norm) in pairwise(children):
         if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
             setattr(module, name, ConvNorm(conv, norm))
             setattr(module, norm_name, nn.Identity())

@@ -40,7 +40,7 @@ class Detector(nn.Module, ABC):
     def class_rows(self) -> dict[str, int]:
         """Name the weights whose first axis runs over the classes, with the rows that each has."""
         return {
-            f"{name}.{kind}": layer.rows_per_class  # type: ignore[misc]
+            f"{name}.{kind}": layer.rows_per_class
             for name, layer in self.named_modules()
             if hasattr(layer, "rows_per_class")
             for kind in ("weight", "bias")

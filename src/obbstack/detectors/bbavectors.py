@@ -214,7 +214,9 @@ class BBAVectors(Detector):
         # A peak often falls beside the true centre, so cells near it may learn the box too.
         strays = boxes.repeat(1, network.stray_cells, 1)
         reach = (1 + strays[..., 2:4] / 3) * (torch.rand_like(strays[..., :2]) - 0.5)
-        strayed = strays[..., :2] + torch.stack(rotate(*reach.unbind(-1), strays[..., 4]), -1)
+        strayed = strays[..., :2] + torch.stack(
+            rotate(reach[..., 0], reach[..., 1], strays[..., 4]), -1
+        )
         column, row = torch.cat([boxes[..., :2], strayed], 1).floor().unbind(-1)
         column, row = column.clamp(0, x.shape[3] - 1), row.clamp(0, x.shape[2] - 1)
         boxes, cell = torch.cat([boxes, strays], 1), torch.stack([column, row], -1)

@@ -46,7 +46,7 @@ class CrossStage(nn.Module):
 
     def forward(self, *maps: Tensor) -> Tensor:
         x = torch.cat(maps, 1)
-        return self.mix.forward(torch.cat([self.through(x), self.around(x)], 1))  # type: ignore[no-any-return]
+        return self.mix.forward(torch.cat([self.through(x), self.around(x)], 1))
 
 
 class Neck(nn.Module):

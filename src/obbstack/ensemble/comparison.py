@@ -69,7 +69,8 @@ def tabulate(
     labels: Boxes, members: dict[str, Boxes], methods: dict[str, Boxes], method: str
 ) -> Comparison:
     """Score finished detections. Gains are over the best member, on the same redrawn scenes."""
-    rows, points, draws = [], [], []
+    rows: list[dict[str, Any]] = []
+    points, draws = [], []
     for kind, entries in (("member", members), ("method", methods)):
         for name, boxes in entries.items():
             boxes = boxes.recode(labels.scenes, labels.classes)
@@ -95,7 +96,8 @@ def tabulate(
         verdict = f"No method beats the member {member} alone."
     else:
         gains = " and ".join(
-            f"{100 * rows[top]['gain'][key]:+.1f} {title} (95% interval {100 * low:+.1f} to {100 * high:+.1f})"
+            f"{100 * rows[top]['gain'][key]:+z.1f} {title} "
+            f"(95% interval {100 * low:+z.1f} to {100 * high:+z.1f})"
             for key, title in (("ap50", "AP50"), ("ap50_95", "AP50:95"))
             for low, high in [rows[top]["gain_interval"][key]]
         )
@@ -145,6 +147,8 @@ def compare(pool: Pool, labels: Boxes) -> Comparison:
 
 def losses_without(pool: Pool, labels: Boxes, method: str) -> dict[str, dict[str, float]]:
     """Return how much a method's out-of-fold AP falls when each member is dropped."""
+    if len(pool.members) < 2:
+        return {}
     pool, labels = with_enough_scenes(*thinned(pool, labels, MOST_BOXES_TO_CHOOSE))
     fold, losses, progress = (
         assign_folds(labels),
@@ -157,8 +161,8 @@ def losses_without(pool: Pool, labels: Boxes, method: str) -> dict[str, dict[str
         return area_metrics(labels, match(labels, fused))
 
     with suppress(TooFewHits):  # then there is no figure to give
-        whole = score(pool.members) if len(pool.members) > 1 else None
-        for done, name in enumerate(pool.members if whole is not None else (), 1):
+        whole = score(pool.members)
+        for done, name in enumerate(pool.members, 1):
             with suppress(TooFewHits):
                 losses[name] = _named(
                     whole - score([other for other in pool.members if other != name])

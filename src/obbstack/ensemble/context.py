@@ -7,6 +7,7 @@ labels, each stage is first fitted to what the stages before it produced.
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -115,9 +116,7 @@ def _run(pool: Pool, model: dict[str, Any], labels: Boxes | None) -> Boxes:
     for m, name in enumerate(pool.members):
         rows = np.flatnonzero(pool.member == m)
         own = raw.take(rows)
-        correction = stage(
-            f"correction: {name}", lambda truth: fit_correction(own, rectangles[rows], truth)
-        )  # noqa: B023
+        correction = stage(f"correction: {name}", partial(fit_correction, own, rectangles[rows]))
         rectangles[rows] = corrected(correction, own, rectangles[rows])
     pool = replace(pool, boxes=_scored(raw, pool.boxes.score, rectangles))
     confidence = confidence_in("calibration")

@@ -33,7 +33,7 @@ def _in_blocks(pool: Pool, labels: Boxes, blocks: Floats) -> tuple[Pool, Boxes]:
 
     def cut(boxes: Boxes) -> Boxes:
         block = first[boxes.scene]
-        for scene in np.flatnonzero(rows * columns > 1):
+        for scene in np.flatnonzero(rows * columns > 1).tolist():
             (held, points), (_, marks) = centres(boxes, scene), centres(labels, scene)
             for axis, parts, stride in ((0, columns[scene], 1), (1, rows[scene], columns[scene])):
                 edges = np.quantile(marks[axis], np.arange(1, parts) / parts)

@@ -42,7 +42,7 @@ def smoothed(hit: Floats) -> Floats:
     """Platt's targets, which keep the optimum finite when hits and misses can be separated."""
     hits = hit.sum()
     low, high = 1 / (len(hit) - hits + 2), (hits + 1) / (hits + 2)
-    return low + (high - low) * hit  # type: ignore[no-any-return]
+    return low + (high - low) * hit
 
 
 def solve(
@@ -55,14 +55,13 @@ def solve(
 ) -> Floats:
     """Minimise a loss of ``weights @ design + offset`` plus a ridge, by Newton's method."""
     weights, ridge = np.zeros(len(design)), np.diag(np.broadcast_to(penalty, len(design)))
+    start_from = np.broadcast_to(offset, len(target))
     for _ in range(60):
         gradient, hessian = ridge @ weights, ridge.copy()
         for start in range(0, len(target), 8192):  # blocks that stay in the cache
             rows = slice(start, start + 8192)
             x = design[:, rows]
-            slope, curvature = loss(
-                weights @ x + (offset[rows] if np.ndim(offset) else offset), target[rows]
-            )  # type: ignore[index]
+            slope, curvature = loss(weights @ x + start_from[rows], target[rows])
             gradient += x @ slope
             hessian += (x * curvature) @ x.T
         # Least squares, since duplicated members make the Hessian singular.
@@ -136,7 +135,10 @@ def fit_by_class(
         return {"shared": {"bias": 0.0}, "by_class": {}, "ranges": {}}
     ranges = {name: [float(x.min()), float(x.max())] for name, x in features.items()}
     shared, by_class = _fit_named(features, target, loss, penalty, 0.0), {}
-    offset, present = _predict(shared, features, slice(None)), np.flatnonzero(np.bincount(label))
+    offset, present = (
+        _predict(shared, features, slice(None)),
+        np.flatnonzero(np.bincount(label)).tolist(),
+    )
     for k in present if len(present) > 1 else ():
         rows = np.flatnonzero(label == k)
         own = {name: features[name][rows] for name in class_penalty if name != "bias"}

@@ -94,7 +94,9 @@ class Diagnosis:
         truth = np.where(placed, _with_sentinel(self.labels.label, count)[self.meant], count)
         matrix = np.zeros((count + 1, count + 1), np.int64)
         np.add.at(matrix, (truth[rows], self.boxes.label[rows]), 1)
-        np.add.at(matrix, (self.labels.label[self.unfound(rows & placed)], count), 1)
+        matrix[:count, count] = np.bincount(
+            self.labels.label[self.unfound(rows & placed)], minlength=count
+        )
         return matrix
 
 

@@ -24,9 +24,8 @@ def _outline(shape: dict[str, Any]) -> Any:
     if kind == "mask":
         from PIL import Image
 
-        down, across = np.nonzero(
-            Image.open(io.BytesIO(base64.b64decode(shape["mask"]))).convert("L")
-        )
+        mask = Image.open(io.BytesIO(base64.b64decode(shape["mask"]))).convert("L")
+        down, across = np.nonzero(np.asarray(mask))
         pixels = np.stack([across, down], axis=1) + np.floor(np.min(points, axis=0))
         return np.concatenate([pixels + corner for corner in ((0, 0), (1, 0), (1, 1), (0, 1))])
     if kind == "rectangle" and len(points) == 2:
@@ -59,7 +58,7 @@ def write(boxes: Boxes, options: Options) -> Iterator[tuple[str, str]]:
             for label, corners, hard in zip(held.label, held.corners, held.difficult, strict=True)
         ]
         image = options.images[scene].name if scene in options.images else f"{scene}.png"
-        content = {
+        content: dict[str, Any] = {
             "version": "5.0.0",
             "flags": {},
             "shapes": shapes,

@@ -140,7 +140,8 @@ def coverage(name: str, boxes: Boxes, scenes: Sequence[str], classes: Sequence[s
                 else ""
             )
             raise InputError(
-                f"member {name}: none of its {what} ({some(own, 3)}) is among those in use ({some(wanted, 3)}).{hint}"
+                f"member {name}: none of its {what} ({some(own, 3)}) "
+                f"is among those in use ({some(wanted, 3)}).{hint}"
             )
     kept = np.isin(boxes.scenes, scenes)[boxes.scene] & np.isin(boxes.classes, classes)[boxes.label]
     return Coverage(

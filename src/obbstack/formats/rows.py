@@ -60,15 +60,16 @@ def checked(boxes: Boxes, where: Where, options: Options) -> Boxes:
         [options.alias(composed(name)) for name in boxes.classes],
     )
     corners = boxes.corners
-    if not (-MAX_COORDINATE < corners.min(initial=0) and corners.max(initial=0) < MAX_COORDINATE):
-        sane = (np.abs(corners) < MAX_COORDINATE).all((1, 2))
+    if not (corners.min(initial=0) > -MAX_COORDINATE and corners.max(initial=0) < MAX_COORDINATE):
+        sane = np.asarray((np.abs(corners) < MAX_COORDINATE).all((1, 2)))
         _refuse(~sane, where, lambda _: "a coordinate is NaN, infinite or beyond a billion")
     for names, codes, what in (
         (boxes.scenes, boxes.scene, "scene"),
         (boxes.classes, boxes.label, "class"),
     ):
         if "" in names:
-            _refuse(codes == names.index(""), where, lambda _, what=what: f"no {what} name")  # type: ignore[misc]
+            if len(rows := np.flatnonzero(codes == names.index(""))):
+                raise InputError(f"{where(int(rows[0]))}: no {what} name")
     crossed = untangle(corners)
     if "score" in boxes.columns:
         score = boxes.score
@@ -87,7 +88,7 @@ def checked(boxes: Boxes, where: Where, options: Options) -> Boxes:
 
 
 def rectangle(cx: Any, cy: Any, w: Any, h: Any, radians: Any = 0.0) -> Floats:
-    return to_corners(np.array([[cx, cy, w, h, radians]], np.float64))[0]  # type: ignore[no-any-return]
+    return to_corners(np.array([[cx, cy, w, h, radians]], np.float64))[0]
 
 
 def quadrilateral(points: Any) -> Floats:
@@ -102,7 +103,7 @@ def quadrilateral(points: Any) -> Floats:
     import shapely  # slow to import, and most formats never need it
 
     box = shapely.oriented_envelope(shapely.multipoints(outline - outline[0]))
-    return np.resize(shapely.get_coordinates(box), (4, 2)) + outline[0]  # type: ignore[no-any-return]
+    return np.resize(shapely.get_coordinates(box), (4, 2)) + outline[0]
 
 
 @contextmanager

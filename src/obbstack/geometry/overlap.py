@@ -79,7 +79,7 @@ def intersection(first: Floats, i: int, second: Floats, j: int, scratch: Floats)
         if turn * area < 0:  # concave: the diagonal from this corner leaves two triangles
             shared = _clipped_area(first, i, second, j, k, 3, scratch)
             return min(shared + _clipped_area(first, i, second, j, (k + 2) & 3, 3, scratch), most)
-    return min(_clipped_area(first, i, second, j, np.int64(0), np.int64(4), scratch), most)
+    return min(_clipped_area(first, i, second, j, 0, 4, scratch), most)
 
 
 @compiled

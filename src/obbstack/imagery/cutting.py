@@ -14,8 +14,9 @@ from obbstack.geometry.neighbours import overlapping_pairs
 from obbstack.geometry.overlap import paired_intersections
 from obbstack.geometry.rectangles import to_corners, to_rectangles
 from obbstack.imagery.grid import Tile
-from obbstack.imagery.radiometry import Pixels, Radiometry, read_rgb
+from obbstack.imagery.radiometry import Pixels, read_rgb
 from obbstack.imagery.scenes import open_scene
+from obbstack.settings import Radiometry
 
 MIN_VISIBLE = 0.7  # a tile keeps, whole, each object of which it shows this share
 _READ_PIXELS = 1 << 22  # at a time, so that deep pixels are never held for a whole strip

@@ -32,6 +32,8 @@ def starts(length: int, window: int, overlap: int) -> list[int]:
 
 def tile_grid(width: int, height: int, tiling: Tiling, zoom: float = 1.0) -> list[Tile]:
     """Return a scene's tiles, scale by scale and row by row."""
+    if tiling.whole_scenes:
+        return [Tile(0, 0, width, height, tiling.tile / max(width, height))]
     tiles = []
     for scale in (scale * zoom for scale in tiling.scales):
         window, overlap = int(tiling.tile / scale), int(tiling.overlap / scale)

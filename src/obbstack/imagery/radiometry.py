@@ -1,7 +1,6 @@
 """Turning any scene's pixels into 8-bit RGB, in one way for a whole run."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +11,10 @@ from rasterio.windows import Window
 
 from obbstack.errors import InputError
 from obbstack.imagery.scenes import Layout, open_scene
+from obbstack.settings import Radiometry
 
 Pixels = NDArray[np.uint8]
 SAMPLED_SCENES = 64
-
-
-@dataclass(frozen=True)
-class Radiometry:
-    """Which bands become red, green and blue, and which of their values become 1 and 255."""
-
-    bands: tuple[int, ...] | None = None
-    low: tuple[float, ...] | None = None  # None for 8-bit imagery, which is used as it is
-    high: tuple[float, ...] | None = None
 
 
 def _read(dataset: Any, bands: Sequence[int] | None, window: Window) -> np.ma.MaskedArray:
@@ -91,7 +82,8 @@ def require_alike(layouts: Mapping[Path, Layout], bands: Sequence[int] | None) -
             raise InputError(f"{path}: has {layout.bands} bands, but band {max(bands)} is used")
         if kind(layout) != kind(usual):
             raise InputError(
-                f"{path}: has {layout.bands} bands of {layout.dtype}, but {first} has {usual.bands} of {usual.dtype}"
+                f"{path}: has {layout.bands} bands of {layout.dtype}, "
+                f"but {first} has {usual.bands} of {usual.dtype}"
             )
 
 

@@ -43,7 +43,9 @@ def _as_displayed(dataset: Any) -> Iterator[Any]:
         yield dataset
         return
     pixels = dataset.read().swapaxes(1, 2) if tag in "5678" else dataset.read()
-    pixels = np.flip(pixels, [axis for axis, tags in ((1, "3478"), (2, "2367")) if tag in tags])
+    pixels = np.flip(
+        pixels, tuple(axis for axis, tags in ((1, "3478"), (2, "2367")) if tag in tags)
+    )
     count, height, width = pixels.shape
     with rasterio.open("", "w+", "MEM", width, height, count, dtype=pixels.dtype) as turned:
         turned.write(pixels)

@@ -1,6 +1,7 @@
 """Tiles on disk: one file of losslessly packed pixels, and a Parquet index beside it."""
 
 import json
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,6 @@ class TileStore:
             packed = file.read(self.index["length"][tile])
         steps = np.frombuffer(pa.Codec("zstd").decompress(packed, rows * columns * 3), np.uint8)
         pixels = steps.reshape(rows, columns, 3).copy()
-        for above, row in zip(pixels, pixels[1:], strict=False):  # faster than np.cumsum
+        for above, row in pairwise(pixels):  # faster than np.cumsum
             row += above
         return pixels

@@ -18,11 +18,11 @@ from rasterio.features import geometry_mask
 from obbstack.files import replacing
 from obbstack.imagery.cutting import assign_labels, read_tiles
 from obbstack.imagery.grid import Tile, tile_grid
-from obbstack.imagery.radiometry import Pixels, Radiometry
+from obbstack.imagery.radiometry import Pixels
 from obbstack.imagery.scenes import Scene, open_scene
 from obbstack.imagery.store import SCHEMA, pack, pixels_beside
 from obbstack.progress import Progress
-from obbstack.settings import Tiling
+from obbstack.settings import Radiometry, Tiling
 from obbstack.table import Boxes
 
 
@@ -31,7 +31,7 @@ def _blanked(pixels: Pixels, tile: Tile, area: Any) -> Pixels:
     if area.contains(shapely.box(tile.x, tile.y, tile.x + tile.width, tile.y + tile.height)):
         return pixels
     place = Affine(1 / tile.scale, 0, tile.x, 0, 1 / tile.scale, tile.y)
-    return pixels * geometry_mask([area], tile.shape, place, invert=True)[..., None]  # type: ignore[no-any-return]
+    return pixels * geometry_mask([area], tile.shape, place, invert=True)[..., None]
 
 
 def tiles_of(scene: Scene, width: int, height: int, tiling: Tiling) -> list[Tile]:

@@ -10,11 +10,12 @@ import numpy as np
 from obbstack.ensemble.comparison import Comparison
 from obbstack.evaluation.diagnosis import SIZES, diagnose
 from obbstack.files import write_text
-from obbstack.imagery.radiometry import Radiometry, measure_radiometry
+from obbstack.imagery.radiometry import measure_radiometry
 from obbstack.imagery.scenes import Scene
 from obbstack.report import tables
 from obbstack.report.figures import Figures, palette
 from obbstack.report.views import LABELS, Imagery, busy_scenes, worst_errors
+from obbstack.settings import Radiometry
 from obbstack.table import Boxes
 
 
@@ -69,7 +70,7 @@ def write_report(
         run=run,
         fused=name,
         objects=int((~labels.difficult).sum()),
-        colours=figures.colours | {LABELS: "#19e619"},
+        colours={**figures.colours, LABELS: "#19e619"},
         figures=figures.drawn,
         main=tables.main_table(result),
         classes=tables.class_table(result),

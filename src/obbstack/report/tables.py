@@ -15,7 +15,7 @@ Result = Mapping[str, Any]  # the JSON form
 
 
 def percent(value: float, sign: str = "") -> str:
-    return f"{100 * value:{sign}.1f}"
+    return f"{100 * value:{sign}z.1f}"
 
 
 def number(value: float | None) -> str:
@@ -127,16 +127,20 @@ def correlation_table(result: Result) -> Table:
 def redundancy_lines(result: Result) -> list[str]:
     return [
         f"Near-copies {', '.join(family['members'])} weigh {family['together']:.2f} together, and "
-        f"{', '.join(map(number, family['alone'].values()))} when each stands in for the rest (r = {number(family['r'])})."
+        f"{', '.join(map(number, family['alone'].values()))} "
+        f"when each stands in for the rest (r = {number(family['r'])})."
         for family in result["analyses"]["redundancy"]
     ]
+
+
+def _legend(result: Result) -> str:
+    return f"AP by area; gains over {result['best_member']}, with 95% intervals."
 
 
 def comparison_text(result: Result, heading: str) -> str:
     parts = [
         result["verdict"],
-        f"{heading} AP by area; gains over {result['best_member']}, with 95% intervals.\n"
-        + aligned(main_table(result)),
+        f"{heading} {_legend(result)}\n" + aligned(main_table(result)),
     ]
     if len(result["rows"][0]["classes"]) > 1:
         parts.append(aligned(list(zip(*class_table(result), strict=True))))
@@ -156,12 +160,14 @@ def comparison_text(result: Result, heading: str) -> str:
 
 def run_text(result: Result) -> str:
     choice = (result["selection"] or {}).get("verdict")
-    heading = f"Scored on {result['split']}, {result['scenes']} scenes. AP by area; gains over {result['best_member']}, with 95% intervals."
+    heading = f"Scored on {result['split']}, {result['scenes']} scenes. {_legend(result)}"
     lines = [
         heading,
         aligned(main_table(result)),
         f"On val: {choice}" if choice else f"The ensemble is {result['ensemble']}.",
     ]
+    if paper := result.get("paper"):
+        lines += ["", paper["title"], aligned(paper["table"]), *filter(None, [paper["note"]])]
     return "\n".join([*lines, *(f"Warning: {warning}" for warning in result["warnings"])])
 
 

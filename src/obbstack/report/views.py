@@ -13,8 +13,9 @@ from rasterio.windows import Window
 from obbstack.arrays import Floats
 from obbstack.evaluation.diagnosis import BACKGROUND, KINDS, Diagnosis
 from obbstack.geometry.neighbours import overlapping_pairs
-from obbstack.imagery.radiometry import Radiometry, read_rgb
+from obbstack.imagery.radiometry import read_rgb
 from obbstack.imagery.scenes import Scene, open_scene
+from obbstack.settings import Radiometry
 from obbstack.table import Boxes
 
 CROPS = 12
@@ -128,19 +129,25 @@ def worst_errors(
     return {
         "False alarms": [
             crop(
-                alarms, k, {LABELS: found.labels, fused: alarms.take(np.array([k]))},
-                f" {alarms.score[k]:.2f}, {KINDS[found.kind[row]]}", "Every member is sure: a missing label?" * int(unanimous[k]),
+                alarms,
+                k,
+                {LABELS: found.labels, fused: alarms.take(np.array([k]))},
+                f" {alarms.score[k]:.2f}, {KINDS[found.kind[row]]}",
+                "Every member is sure: a missing label?" * int(unanimous[k]),
             )
             for k, row in enumerate(false)
         ],
         "Misses": [
             crop(
-                missed, k, {LABELS: missed.take(np.array([k])), fused: found.boxes.take(found.sure)},
-                "", "No member sees anything: a wrong label?" * int(unseen[k]),
+                missed,
+                k,
+                {LABELS: missed.take(np.array([k])), fused: found.boxes.take(found.sure)},
+                "",
+                "No member sees anything: a wrong label?" * int(unseen[k]),
             )
             for k in range(len(missed))
         ],
-    }  # fmt: skip
+    }
 
 
 def busy_scenes(labels: Boxes, sure: Mapping[str, Boxes], imagery: Imagery) -> list[View]:

@@ -1,32 +1,46 @@
 """Running a member over stored tiles, or straight over a scene."""
 
+import time
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from obbstack.detectors.base import Detector
 from obbstack.imagery.merging import merge_tiles
-from obbstack.imagery.radiometry import Pixels, Radiometry
+from obbstack.imagery.radiometry import Pixels
 from obbstack.imagery.scenes import Scene, open_scene
 from obbstack.imagery.store import PLACE, TileStore
 from obbstack.imagery.tiling import scene_tiles, tiles_of
 from obbstack.progress import Progress
-from obbstack.settings import Inference, Merging, Tiling
+from obbstack.settings import Inference, Merging, Radiometry, Tiling
 from obbstack.table import Boxes
 from obbstack.training.inference import Predictor
-from obbstack.training.weights import load_weights
 
 READ_AHEAD = 32
 
 
 class Member:
-    def __init__(self, weights: Path, inference: Inference, device: torch.device) -> None:
-        detector, self.classes = load_weights(weights)
-        self.predictor = Predictor(detector, inference, device)
+    def __init__(
+        self,
+        detector: Detector,
+        classes: tuple[str, ...],
+        inference: Inference,
+        device: torch.device,
+    ) -> None:
+        self.classes, self.predictor = classes, Predictor(detector, inference, device)
+
+    def tiles_per_second(self, store: TileStore, tiles: int = 8) -> float:
+        """Time single tiles from memory to boxes, as papers do."""
+        pixels = [store.pixels(k) for k in range(min(tiles, len(store)))]
+        self.predictor(pixels[:1])
+        started = time.perf_counter()
+        for tile in pixels:
+            self.predictor([tile])
+        return len(pixels) / (time.perf_counter() - started)
 
     def detect_stored(self, store: TileStore, shard: int = 0, shards: int = 1) -> Boxes:
         """Return boxes in tile pixels, with a ``tile`` column, from one run of the store's tiles."""

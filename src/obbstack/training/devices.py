@@ -1,18 +1,20 @@
 """Choosing a device and a precision."""
 
 import ctypes
+import itertools
 import os
 import platform
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
 import torch
 
 from obbstack.errors import ObbstackError
+from obbstack.progress import log
 
 
 @cache
@@ -42,36 +44,49 @@ def keep_freed_memory() -> None:
 
 
 @contextmanager
-def hold_gpu(names: list[str], locks: Path) -> Iterator[int]:
-    """Wait for one of the named GPUs that no other job of this user holds; yield its position."""
+def hold_gpus(names: list[str], count: int, locks: Path) -> Iterator[list[int]]:
+    """Wait for ``count`` of the named GPUs that no other job of this user holds; yield their positions."""
     from filelock import FileLock, Timeout  # installed with torch
 
     locks.mkdir(exist_ok=True)
-    while True:
-        for position, name in enumerate(names):
-            try:
-                held = FileLock(locks / f"{name}.lock").acquire(timeout=0)
-            except Timeout:
-                continue
-            with held:
-                yield position
-                return
-        time.sleep(1)
+    for attempt in itertools.count():
+        # All or none, or two jobs could each wait for the other's half.
+        with ExitStack() as held:
+            free: list[int] = []
+            for position, name in enumerate(names):
+                with suppress(Timeout):
+                    held.enter_context(FileLock(locks / f"{name}.lock").acquire(timeout=0))
+                    free.append(position)
+                if len(free) == count:
+                    yield free
+                    return
+        if not attempt:
+            log.info("waiting for a free GPU")
+        time.sleep(1 + os.getpid() % 7 / 10)
 
 
 @contextmanager
-def claim_device(choice: str, threads: int) -> Iterator[torch.device]:
-    """Yield the device for ``auto``, ``cuda`` or ``cpu``, keeping other jobs off a chosen GPU."""
+def claim_devices(
+    choice: str, threads: int, count: int = 1, deterministic: bool = False
+) -> Iterator[list[torch.device]]:
+    """Yield devices for ``auto``, ``cuda`` or ``cpu``, keeping other jobs off the chosen GPUs."""
     torch.set_num_threads(threads)
     if choice == "cpu" or not torch.cuda.is_available():
         if choice == "cuda":
             raise ObbstackError("the device is set to cuda, but this job sees no GPU")
         keep_freed_memory()
-        yield torch.device("cpu")
+        yield [torch.device("cpu")] * count
         return
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
     names = [
         str(torch.cuda.get_device_properties(k).uuid) for k in range(torch.cuda.device_count())
     ]
-    with hold_gpu(names, Path(tempfile.gettempdir(), f"obbstack-gpus-{os.getuid()}")) as position:
-        torch.cuda.set_device(position)
-        yield torch.device("cuda", position)
+    if len(names) < count:
+        raise ObbstackError(f"this member asks for {count} GPUs, but the job sees {len(names)}")
+    with hold_gpus(
+        names, count, Path(tempfile.gettempdir(), f"obbstack-gpus-{os.getuid()}")
+    ) as positions:
+        torch.cuda.set_device(positions[0])
+        yield [torch.device("cuda", position) for position in positions]

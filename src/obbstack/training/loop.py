@@ -4,8 +4,9 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -17,7 +18,8 @@ from obbstack.errors import ObbstackError
 from obbstack.files import replacing
 from obbstack.progress import Progress, log
 from obbstack.settings import Recipe
-from obbstack.training.sampling import Batches, Tiles
+from obbstack.training import team
+from obbstack.training.sampling import Batch, Batches, Tiles
 from obbstack.training.step import Trainer
 
 LOOK_EVERY = 20  # steps between reading the losses, which makes the host wait for the device
@@ -61,11 +63,41 @@ def _resume(trainer: Trainer, path: Path) -> tuple[int, History]:
     return state["step"], state["history"]
 
 
+def _own_parts(batches: Batches, first_step: int, device: torch.device) -> Iterator[list[Batch]]:
+    """Yield this process's parts of each step's batch."""
+    (rank, processes), on_gpu = team.place(), device.type == "cuda"
+    count = batches.recipe.accumulate // processes
+    items = (
+        k
+        for k in range(first_step * count * processes, len(batches))
+        if k // count % processes == rank
+    )
+    workers = min(torch.get_num_threads(), 12) if on_gpu else 0
+    parts = iter(DataLoader(batches, None, sampler=items, num_workers=workers, pin_memory=on_gpu))
+    while step := list(islice(parts, count)):
+        yield step
+
+
+def _status(history: History, epoch: int, epochs: int) -> str:
+    loss = [f"loss {row['loss']:.3f}" for row in history[-1:]]
+    scores = [f"val AP50 {100 * row['val_ap50']:.1f}" for row in history if "val_ap50" in row]
+    return ", ".join([f"epoch {epoch}/{epochs}", *loss, *scores[-1:]])
+
+
 def train(
-    model: Model, tiles: Tiles, recipe: Recipe, checkpoint: Path, device: torch.device
+    model: Model,
+    tiles: Tiles,
+    recipe: Recipe,
+    checkpoint: Path,
+    device: torch.device,
+    after_epoch: Callable[[int, Model, History], bool] = lambda *_: False,
 ) -> tuple[Model, History]:
-    """Train, going on from ``checkpoint`` if it exists. Return the model to keep and its losses."""
-    batches = Batches(tiles, recipe)
+    """Train, going on from ``checkpoint`` if it exists. Return the model to keep and its losses.
+
+    ``after_epoch`` may end the training by returning true.
+    """
+    rank, processes = team.place()
+    batches = Batches(tiles, replace(recipe, accumulate=math.lcm(recipe.accumulate, processes)))
     per_epoch, total = batches.steps_per_epoch, batches.steps_per_epoch * recipe.epochs
     trainer = Trainer(model, recipe, batches.side, per_epoch, device)
     first, history = _resume(trainer, checkpoint)
@@ -73,43 +105,53 @@ def train(
         "%d tiles, %d labels in them, %d steps of %d samples at %d pixels, on %s",
         *(len(batches.usable), len(tiles.all_objects), total, recipe.batch, batches.side, device),
     )
-    on_gpu = device.type == "cuda"
-    torch.backends.cudnn.benchmark = on_gpu
-    loader = DataLoader(
-        batches,
-        batch_size=None,
-        sampler=range(first * recipe.accumulate, len(batches)),
-        num_workers=min(torch.get_num_threads(), 12) if on_gpu else 0,
-        pin_memory=on_gpu,
+    torch.backends.cudnn.benchmark = not torch.are_deterministic_algorithms_enabled()
+    result, progress, losses, failures = (
+        cast(Model, trainer.average),
+        Progress("step", total, first),
+        [],
+        0,
     )
-    parts, progress = iter(loader), Progress("step", total, first)
-    losses, failures = [], 0
     saved = looked = time.monotonic()
     with _noting_termination() as terminating:
-        for done in range(first + 1, total + 1):
-            losses.append(trainer.step(done - 1, list(islice(parts, recipe.accumulate))))
-            epoch_over, stopping = done % per_epoch == 0, terminating.is_set()
-            if done % LOOK_EVERY and not epoch_over and not stopping:
+        for done, parts in enumerate(_own_parts(batches, first, device), first + 1):
+            losses.append(trainer.step(done - 1, parts))
+            epoch, epoch_over = math.ceil(done / per_epoch), done % per_epoch == 0
+            if (
+                done % LOOK_EVERY
+                and not epoch_over
+                and not (terminating.is_set() and processes == 1)
+            ):
                 continue
             recent, now = torch.stack(losses).cpu(), time.monotonic()
             for loss in recent.tolist():
                 failures = failures + 1 if math.isnan(loss) else 0
-            if failures >= min(LOOK_EVERY, total) or not trainer.is_finite():
+            if team.anyone(failures >= min(LOOK_EVERY, total) or not trainer.is_finite(), device):
                 kept = f" The last good checkpoint is {checkpoint}." if checkpoint.exists() else ""
                 raise ObbstackError(
                     f"the loss is no longer finite at step {done}; lower learning_rate.{kept}"
                 )
             if not math.isnan(mean := recent.nanmean().item()):
-                pace = (now - looked) / len(recent)
-                history.append({"step": done, "loss": round(mean, 4), "seconds": round(pace, 4)})
-            losses, looked = [], now
-            progress.update(
-                done, f"epoch {math.ceil(done / per_epoch)}/{recipe.epochs}, loss {mean:.3f}"
+                history.append(
+                    {
+                        "step": done,
+                        "loss": round(mean, 4),
+                        "seconds": round((now - looked) / len(recent), 4),
+                    }
+                )
+            if epoch_over and team.anyone(
+                rank == 0 and after_epoch(epoch, result, history), device
+            ):
+                break
+            progress.update(done, _status(history, epoch, recipe.epochs))
+            stopping = team.anyone(terminating.is_set(), device)
+            due = done < total and now - saved >= (
+                SHORTEST_EPOCH_SECONDS if epoch_over else CHECKPOINT_SECONDS
             )
-            due = now - saved >= (SHORTEST_EPOCH_SECONDS if epoch_over else CHECKPOINT_SECONDS)
-            if (due or stopping) and not failures:
+            if (due or stopping) and not failures and rank == 0:
                 _save(trainer, done, history, checkpoint)
                 saved = now
             if stopping:
                 raise ObbstackError(f"told to stop at step {done}; the same command goes on")
-    return cast(Model, trainer.average.eval()), history
+            losses, looked = [], time.monotonic()
+    return result.eval(), history

@@ -31,6 +31,33 @@ class Tiles(Protocol):
     def pixels(self, tile: int) -> NDArray[np.uint8]: ...
 
 
+class JoinedTiles:
+    """Two sets of tiles as one."""
+
+    def __init__(self, first: Tiles, second: Tiles) -> None:
+        self.parts, self.tile, self.split = (first, second), first.tile, len(first.first_object) - 1
+        self.classes = tuple(sorted({*first.classes, *second.classes}))
+        self.all_objects = np.concatenate([first.all_objects, second.all_objects])
+        numbers = [
+            np.searchsorted(self.classes, part.classes)[part.all_objects[:, 5].astype(int)]
+            for part in self.parts
+        ]
+        self.all_objects[:, 5] = np.concatenate(numbers)
+        self.first_object = np.r_[
+            first.first_object[:-1], second.first_object + len(first.all_objects)
+        ]
+
+    def objects(self, tile: int) -> NDArray[np.float32]:
+        return self.all_objects[self.first_object[tile] : self.first_object[tile + 1]]
+
+    def pixels(self, tile: int) -> NDArray[np.uint8]:
+        return (
+            self.parts[0].pixels(tile)
+            if tile < self.split
+            else self.parts[1].pixels(tile - self.split)
+        )
+
+
 class Batch(NamedTuple):
     """Pixels still to be warped, and the labels as they will lie afterwards."""
 
@@ -115,8 +142,8 @@ class Batches(Dataset[Batch]):
             warps.append(warp)
             objects.append(held)
             colours.append(colour_map(rng, self.recipe.colour))
-        warp, colour = (torch.tensor(np.array(x, np.float32)) for x in (warps, colours))
-        return Batch(torch.from_numpy(pixels), warp, colour, pad_targets(objects))
+        moves, tints = (torch.tensor(np.array(x, np.float32)) for x in (warps, colours))
+        return Batch(torch.from_numpy(pixels), moves, tints, pad_targets(objects))
 
     def _draw(
         self, rng: np.random.Generator, tile: int, source: NDArray[np.uint8]
@@ -126,7 +153,7 @@ class Batches(Dataset[Batch]):
         pixels, objects = self.tiles.pixels(tile), self.tiles.objects(tile).copy()
         size = np.array(pixels.shape[1::-1])
         zoom, mirror = recipe.zoom ** rng.uniform(-1, 1), rng.choice([-1, 1])
-        angle = rng.integers(4) * math.pi / 2
+        angle = int(rng.integers(4)) * math.pi / 2
         if rng.random() < recipe.rotation and not self.upright[objects[:, 5].astype(int)].any():
             angle = rng.uniform(0, 2 * math.pi)
         cos, sin = math.cos(angle), math.sin(angle)

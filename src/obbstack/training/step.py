@@ -3,13 +3,16 @@
 import copy
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.nn import functional as F
+from torch.nn.parallel import DistributedDataParallel
 
 from obbstack.detectors.base import Targets
 from obbstack.settings import Recipe
+from obbstack.training import team
 from obbstack.training.devices import mixed_precision
 from obbstack.training.sampling import Batch
 
@@ -80,6 +83,8 @@ class Trainer:
         self.device = device
         self.model = model.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         self.average = copy.deepcopy(model) if recipe.average_weights else model
+        self.rank, self.processes = team.place()
+        self.shared = DistributedDataParallel(model) if self.processes > 1 else None
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.weights = {name: _as_stored(p) for name, p in self.parameters.items()}
         self.optimizer = make_optimizer(self.weights, recipe)
@@ -91,15 +96,20 @@ class Trainer:
     def step(self, number: int, parts: Sequence[Batch]) -> Tensor:
         """Learn from one batch and return its loss: NaN, and nothing learned, if not finite."""
         recipe, loss = self.recipe, torch.zeros((), device=self.device)
-        # Seeding every step makes a resumed run repeat an unbroken one.
-        torch.manual_seed(recipe.seed * 1_000_003 + number + 1)
-        for part in parts:
+        for k, part in enumerate(parts):
+            # Seeding every part makes a resumed or shared run repeat an unbroken, single one.
+            torch.manual_seed(
+                recipe.seed * 1_000_003 + number + 1 + 50_000_017 * (self.rank * len(parts) + k)
+            )
             images, targets = augment(part, self.side, self.device)
-            with mixed_precision(self.device):
-                losses = self.model(images, targets)
-            share = torch.stack(list(losses.values())).sum() / len(parts)
-            share.backward()  # type: ignore[no-untyped-call]
-            loss += share.detach()
+            with self.shared.no_sync() if self.shared and k + 1 < len(parts) else nullcontext():
+                with mixed_precision(self.device):
+                    losses = (self.shared or self.model)(images, targets)
+                share = torch.stack(list(losses.values())).sum() / len(parts)
+                share.backward()
+            loss += share.detach() / self.processes
+        if self.shared:
+            distributed.all_reduce(loss)
         for name, parameter in self.parameters.items():
             if parameter.grad is not None:
                 self.weights[name].grad = _as_stored(parameter.grad).contiguous()

@@ -38,13 +38,17 @@ def write_bundle(
             shutil.copyfile(file, temporary)
     settings = {
         name: {
-            group.__name__.lower(): asdict(member.group(group))
+            group.__name__.lower(): vars(member.group(group))
             for group in (Tiling, Inference, Merging)
         }
         for name, member in plan.trained.items()
     }
     content = {"format": "obbstack-bundle", "version": VERSION, "resolution": plan.resolution}
-    content |= {"radiometry": plan.data.radiometry, "members": settings, "model": model.to_json()}
+    content |= {
+        "radiometry": asdict(plan.data.radiometry),
+        "members": settings,
+        "model": model.to_json(),
+    }
     write_json(
         output,
         content

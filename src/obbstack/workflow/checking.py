@@ -14,7 +14,6 @@ from obbstack.formats import parquet
 from obbstack.geometry.neighbours import overlapping_pairs
 from obbstack.geometry.rectangles import to_corners, to_rectangles
 from obbstack.imagery.ground import find_ground
-from obbstack.imagery.radiometry import Radiometry
 from obbstack.imagery.scenes import Scene, open_scene
 from obbstack.imagery.tiling import scene_tiles
 from obbstack.report.tables import aligned
@@ -76,7 +75,8 @@ def _label_faults(split: str, labels: Boxes, scenes: Mapping[str, Scene]) -> Ite
     }
     for what, rows in faults.items():
         if rows.any():
-            yield f"{split}: {rows.sum()} labels {what}, in {some(labels.scenes[k] for k in np.unique(labels.scene[rows]))}"
+            places = some(labels.scenes[k] for k in np.unique(labels.scene[rows]))
+            yield f"{split}: {rows.sum()} labels {what}, in {places}"
     if absent := [name for k, name in enumerate(labels.classes) if not (labels.label == k).any()]:
         yield f"{split}: has no {some(absent)}"
 
@@ -91,7 +91,8 @@ def _shared_ground(scenes: Scenes, digests: FileDigests) -> Iterator[str]:
     ]
     if not whole:
         return
-    contents, groups = digests(str(path) for *_, path in whole), defaultdict(dict)  # type: ignore[var-annotated]
+    contents = digests(str(path) for *_, path in whole)
+    groups: dict[int, dict[str, str]] = defaultdict(dict)
     numbers = overlapping_groups(
         [find_ground(path) for *_, path in whole], [contents[str(path)] for *_, path in whole]
     )
@@ -110,7 +111,7 @@ def _sheet(plan: Plan, scenes: Mapping[str, Scene], labels: Boxes, path: Path) -
     tiling, own = next(iter(plan.trained.values())).group(Tiling), dict(labels.by_scene())
     names = [name for name in scenes if len(own[name])]
     names = names[:: max(1, len(names) // (columns * rows))][: columns * rows]
-    radiometry, each = Radiometry(**plan.data.radiometry), -(-columns * rows // len(names))  # type: ignore[arg-type]
+    radiometry, each = plan.data.radiometry, -(-columns * rows // len(names))
     tiles = (
         (name, *tile)
         for name in names
@@ -166,7 +167,8 @@ def check(plan: Plan, digests: FileDigests, sheet: Path) -> str:
         longer = int((np.ptp(train.corners, axis=1).max(1) * zoom > tiling.overlap).sum())
         lines.append(
             f"member {name}: {member.tile_counts['train']} training tiles of {tiling.tile} pixels at scale "
-            f"{', '.join(map(str, tiling.scales))}; {longer} of {len(train)} objects exceed the overlap of {tiling.overlap}"
+            f"{', '.join(map(str, tiling.scales))}; "
+            f"{longer} of {len(train)} objects exceed the overlap of {tiling.overlap}"
         )
         if longer > len(train) / 20 and member.tile_counts["train"] > len(train.scenes) * len(
             tiling.scales

@@ -26,6 +26,7 @@ UNTRACKED = {
     "presets",
     "config",
     "workflow.plan",
+    "workflow.validation",
 }
 # `formats.reading` imports these by name, where `code_digest` cannot follow.
 FORMAT_MODULES = [f"obbstack.formats.{file.stem}" for file in (PACKAGE / "formats").glob("*.py")]

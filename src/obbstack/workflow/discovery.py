@@ -7,7 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from obbstack.config import SPLITS
+from obbstack.benchmarks import SPLITS
 from obbstack.errors import InputError
 from obbstack.files import read_text
 from obbstack.formats.sources import files_under

@@ -7,7 +7,7 @@ from obbstack.files import read_json
 from obbstack.workflow.plan import PLAN, SCORED, Plan, TrainedPlan
 
 PACKED_BYTES_PER_PIXEL = 2.4  # of colour imagery in the tile store
-_OPAQUE = ("training data", "code", "pretrained", "start_from")
+_OPAQUE = ("training data", "val data", "code", "pretrained", "start_from")
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
@@ -22,12 +22,16 @@ def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 
 def _member_line(name: str, plan: Plan, earlier: dict[str, Any] | None, out: Path) -> str:
-    member, weights = plan.trained[name], out / plan.weights_file(name)
+    member, weights = plan.trained[name], out / plan.weights_file(name, "val")
+    if member.checkpoint:
+        return f"is epoch {member.checkpoint.epoch} of {member.checkpoint.checkpoint_of}"
     if not weights.exists() and not weights.with_name(".finished").exists():
         if weights.with_name("resume.pt").exists():
             return "goes on training from its checkpoint"
         changes = _changes(earlier["basis"], member.basis) if earlier else []
         return f"{', '.join(changes)}; trains again" if changes else "not trained yet"
+    if weights != out / plan.weights_file(name) and not (out / plan.weights_file(name)).exists():
+        return "trains a second time, on train and val"
     changes = _changes(earlier["settings"], member.settings) if earlier else []
     because = f"{', '.join(changes)}; " if changes else ""
     if missing := [

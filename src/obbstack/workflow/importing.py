@@ -16,7 +16,7 @@ def import_member(name: str, member: Imported, split: str, data: Survey) -> Boxe
     sources = [scene.part_of or own for own, scene in scenes.items()]
     boxes = read_member(
         member.detections[split], reading_options(member, image_paths(scenes)), data.classes
-    )  # type: ignore[index]
+    )
     boxes = reconcile({name: boxes}, sources or None, data.classes, member.tiles)[name]
     boxes = with_lists(boxes, member.scenes, member.trained_on)
     if split == "val" and (seen := sorted(boxes.trained_on.intersection(sources))):

@@ -6,13 +6,14 @@ import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import shapely
 
-from obbstack.config import SPLITS, Dataset, Reading, SettingError
+from obbstack.benchmarks import SPLITS, check_counts
+from obbstack.config import Dataset, Reading, SettingError
 from obbstack.errors import InputError, some, suggest
 from obbstack.files import read_json, write_text
 from obbstack.formats import yolo
@@ -22,10 +23,11 @@ from obbstack.formats.sources import find_images, read_scene_list
 from obbstack.formats.writing import write
 from obbstack.geometry.rectangles import to_rectangles
 from obbstack.imagery.ground import read_ground
-from obbstack.imagery.radiometry import Radiometry, measure_radiometry, require_alike
+from obbstack.imagery.radiometry import measure_radiometry, require_alike
 from obbstack.imagery.scenes import Layout, Scene, verify
 from obbstack.presets import Sizes
 from obbstack.progress import Progress, log
+from obbstack.settings import Radiometry
 from obbstack.table import Boxes, concatenate
 from obbstack.workflow.digests import digest
 from obbstack.workflow.scene_lists import write_scenes
@@ -191,7 +193,12 @@ def _sizes(labels: Boxes, scenes: Mapping[str, Scene], layouts: Mapping[Path, La
     zoom = np.array([scenes[name].zoom for name in labels.scenes])[labels.scene, None]
     long, narrow = (to_rectangles(labels.corners)[:, 2:4] * zoom).T
     side = max(max(layouts[scene.path][:2]) * scene.zoom for scene in scenes.values())
-    return Sizes(float(np.quantile(narrow, 0.1)), *np.quantile(long, [0.9, 0.99]).tolist(), side)
+    return Sizes(
+        float(np.quantile(narrow, 0.1)),
+        float(np.quantile(long, 0.9)),
+        float(np.quantile(long, 0.99)),
+        side,
+    )
 
 
 def _labels_digest(labels: Boxes) -> str:
@@ -199,7 +206,7 @@ def _labels_digest(labels: Boxes) -> str:
     return digest(
         labels.scenes,
         labels.classes,
-        [hashlib.sha256(np.ascontiguousarray(x)).hexdigest() for x in rows],
+        [hashlib.sha256(x.tobytes()).hexdigest() for x in rows],
     )
 
 
@@ -234,6 +241,8 @@ def take_inventory(
                 ("dataset",), "say which scenes are val: give `splits.val` or `labels.val`"
             )
         named = {"val": named["val"], "test": named.get("test", {})}
+    if dataset.benchmark and not dataset.partial:
+        check_counts(dataset.benchmark, {split: len(each) for split, each in named.items() if each})
     splits = {split: _scenes(sources, split, each, needs_training) for split, each in named.items()}
     paths = sorted(
         {scene.path for scenes in splits.values() for scene in scenes.values()} - {NO_IMAGE},
@@ -295,6 +304,4 @@ def take_inventory(
             len(scenes),
             "no labels" if labels is None else f"{len(labels)} objects",
         )
-    return Survey(
-        folder, tuple(sorted(classes)), surveys, json.loads(json.dumps(asdict(radiometry))), sizes
-    )
+    return Survey(folder, tuple(sorted(classes)), surveys, radiometry, sizes)

@@ -151,14 +151,15 @@ def unused(out: Path) -> list[Path]:
         for file in (plan.scenes_file(split), *plan.labels_file(split))
     ]
     for name in plan.trained:
-        files += [plan.tiles_file(name, split) for split in plan.data.splits] + plan.backbone_file(
-            name
-        )
+        files += [
+            plan.tiles_file(name, split) for split in plan.trained[name].tiles
+        ] + plan.backbone_file(name)
         files += [
             os.path.dirname(f)
             for f in (
-                plan.weights_file(name),
-                *(plan.found_files(name, s)[0] for s in ("val", "test")),
+                file
+                for s in ("val", "test")
+                for file in (plan.weights_file(name, s), plan.found_files(name, s)[0])
             )
         ]
     used = {(out / file).with_suffix("") for file in files} | {

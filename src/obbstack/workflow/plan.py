@@ -4,25 +4,28 @@ Costly results live in ``store/`` under their fingerprint, so an edit never dest
 back reuses them. Cheap results have fixed names and carry their fingerprint as a rule parameter.
 """
 
+import math
 import os
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
 from obbstack.config import (
+    Checkpoint,
     Config,
     Ensemble,
     Imported,
+    Paper,
     Resources,
     SettingError,
     Trained,
     settings_group,
 )
-from obbstack.errors import InputError, some
-from obbstack.files import read_text, write_text
+from obbstack.errors import InputError, some, suggest
+from obbstack.files import parse_yaml, read_text, write_text
 from obbstack.imagery.grid import tile_grid
 from obbstack.names import RUN_MARKER, RUN_OUTPUTS
 from obbstack.presets import architecture, fitted_to_data, small_epochs
@@ -32,6 +35,7 @@ from obbstack.workflow.survey import Survey, files_read_with, survey
 
 Group = TypeVar("Group")
 SCORED = ("val", "test")
+LEARNED_VAL = "learned_val"  # val, tiled with its labels for a second training
 PLAN = "store/plan.json"
 TILES_IN_SHARD = 20_000
 
@@ -50,10 +54,12 @@ class TrainedPlan:
     detection: dict[str, str]
     merged: dict[str, str]
     tile_counts: dict[str, int]
+    trainings: dict[str, str]  # the fingerprint of the weights that detect in each split
+    deterministic: bool
+    checkpoint: Checkpoint | None = None  # for a member that is another's earlier epoch
 
-    @property
-    def training(self) -> str:
-        return digest(self.basis)
+    def learns_from(self, training: str) -> tuple[str, ...]:
+        return ("train",) if training == self.trainings["val"] else ("train", LEARNED_VAL)
 
     def group(self, kind: type[Group]) -> Group:
         return settings_group(kind, self.settings)
@@ -79,9 +85,8 @@ class Plan:
     ensemble: Ensemble
     trained: dict[str, TrainedPlan]
     imported: dict[str, ImportedPlan]
-    steps: dict[str, str] = field(
-        default_factory=dict
-    )  # fingerprints of the rules after the members
+    paper: Paper | None
+    steps: dict[str, str] = field(default_factory=dict)  # fingerprints of the last rules
 
     @property
     def members(self) -> list[str]:
@@ -116,8 +121,21 @@ class Plan:
     def tiles_file(self, member: str, split: str) -> str:
         return f"store/tiles/{split}/{self.trained[member].tiles[split]}.parquet"
 
-    def weights_file(self, member: str) -> str:
-        return f"store/weights/{member}/{self.trained[member].training}/weights.safetensors"
+    def weights_file(self, member: str, split: str = "test") -> str:
+        own = self.trained[member]
+        owner, name = (
+            (own.checkpoint.checkpoint_of, f"epoch-{own.checkpoint.epoch}")
+            if own.checkpoint
+            else (member, "weights")
+        )
+        return f"store/weights/{owner}/{own.trainings[split]}/{name}.safetensors"
+
+    @property
+    def timed(self) -> list[str]:
+        """The members whose speed the paper's table shows."""
+        return [
+            name for name in self.trained if self.paper and "fps" in self.paper.rows.get(name, ())
+        ]
 
     def backbone_file(self, member: str) -> list[str]:
         own = self.trained[member]
@@ -151,14 +169,25 @@ def _plan_trained(
     }
     if member.size == "small":
         settings.setdefault("epochs", small_epochs(counts["train"]))
-    _, network, recipe, inference, merging = groups = [
-        settings_group(group, settings) for group in member.groups()
-    ]
-    cutting = [asdict(tiling), data.radiometry, code_digest("tile_scenes")]
+    groups: list[Any] = [settings_group(group, settings) for group in member.groups()]
+    _, network, recipe, inference, merging = groups
+    cutting = [asdict(tiling), asdict(data.radiometry), code_digest("tile_scenes")]
     tiles = {
         split: digest(cutting, each.scenes_digest, each.labels_digest if split == "train" else None)
         for split, each in data.splits.items()
     }
+    if config.retrain_with_val:
+        tiles[LEARNED_VAL] = digest(tiles["val"], data.splits["val"].labels_digest)
+    resources = config.resources.model_copy(update=member.resources.model_dump(exclude_unset=True))
+    if recipe.batch % math.lcm(recipe.accumulate, max(resources.gpu, 1)):
+        raise SettingError(
+            ("members", name, "batch"),
+            f"{recipe.batch} cannot be shared among {resources.gpu} GPUs",
+        )
+    if not all(1 <= epoch <= recipe.epochs for epoch in recipe.keep_epochs):
+        raise SettingError(
+            ("members", name, "keep_epochs"), f"each must be from 1 to {recipe.epochs}"
+        )
     # Earlier weights replace the backbone's, and only a teacher needs those of a ReDet.
     unused = member.start_from is not None or (member.model == "redet" and not recipe.distil_epochs)
     pretrained = False if unused else member.pretrained
@@ -169,13 +198,20 @@ def _plan_trained(
         "training data": tiles["train"],
         "code": code_digest("train_member", [module]),
     }
-    detecting = [basis, asdict(inference), code_digest("detect_tiles")]
-    detection = {split: digest(detecting, tiles[split]) for split in SCORED}
+    detecting = [asdict(inference), code_digest("detect_tiles")]
+    if recipe.patience:  # then val, and all that scores it, decide the weights
+        basis["val data"] = digest(
+            tiles["val"], data.splits["val"].labels_digest, detecting, asdict(merging)
+        )
+    trainings = {
+        "val": digest(basis),
+        "test": digest(basis, tiles[LEARNED_VAL]) if config.retrain_with_val else digest(basis),
+    }
+    detection = {split: digest(trainings[split], detecting, tiles[split]) for split in SCORED}
     merged = {
         split: digest(detection[split], asdict(merging), code_digest("merge_tiles"))
         for split in SCORED
     }
-    resources = config.resources.model_copy(update=member.resources.model_dump(exclude_unset=True))
     device = (
         "cuda"
         if config.device == "auto" and config.require_gpu and resources.gpu
@@ -184,8 +220,16 @@ def _plan_trained(
     resolved = {key.name: getattr(group, key.name) for group in groups for key in fields(group)}
     return TrainedPlan(
         member.model, member.size, resolved, pretrained, member.start_from, resources, device,
-        basis, tiles, detection, merged, counts,
+        basis, tiles, detection, merged, counts, trainings, config.deterministic,
     )  # fmt: skip
+
+
+def _plan_checkpoint(member: Checkpoint, parent: TrainedPlan) -> TrainedPlan:
+    detection, merged = (
+        {split: digest(each[split], member.epoch) for split in SCORED}
+        for each in (parent.detection, parent.merged)
+    )
+    return replace(parent, detection=detection, merged=merged, checkpoint=member)
 
 
 def _plan_imported(
@@ -206,7 +250,7 @@ def _plan_imported(
     return ImportedPlan(member, merged)
 
 
-def _later_steps(plan: Plan) -> dict[str, str]:
+def _later_steps(plan: Plan, paper: object) -> dict[str, str]:
     splits, ensemble = plan.data.splits, plan.ensemble
     found = {split: {name: plan.merged(name, split) for name in plan.members} for split in SCORED}
     method = ensemble.model_dump(include={"method", "iou", "weights"})
@@ -218,17 +262,37 @@ def _later_steps(plan: Plan) -> dict[str, str]:
         code_digest("fit_ensemble"),
     )
     fuse = digest(fit, found["test"], code_digest("fuse_test"))
-    evaluate = digest(fuse, splits["test"].labels_digest, code_digest("evaluate_run"))
+    evaluate = digest(fuse, splits["test"].labels_digest, paper, code_digest("evaluate_run"))
     return {
         "fit_ensemble": fit,
         "fuse_test": fuse,
         "evaluate_run": evaluate,
         "export_submissions": digest(fuse, code_digest("export_submissions", FORMAT_MODULES)),
         "bundle_run": digest(
-            fit, ensemble.model_dump(), plan.resolution, code_digest("bundle_run")
+            fit,
+            {name: own.trainings["test"] for name, own in plan.trained.items()},
+            ensemble.model_dump(),
+            plan.resolution,
+            code_digest("bundle_run"),
         ),
         "write_report": digest(evaluate, code_digest("write_report")),
     }
+
+
+def read_scores(paper: Paper) -> dict[str, float]:
+    """Read the test server's scores that the user has noted so far."""
+    scores = parse_yaml(read_text(paper.scores), paper.scores) or {} if paper.scores else {}
+    if not isinstance(scores, dict) or not all(
+        isinstance(x, int | float) and 0 <= x <= 100 for x in scores.values()
+    ):
+        raise InputError(f"{paper.scores}: expected lines like `wbf: 80.89`")
+    if unknown := [str(name) for name in scores if name not in paper.rows]:
+        raise InputError(
+            f"{paper.scores}: the table has no row '{unknown[0]}'. {suggest(unknown[0], paper.rows)}"
+        )
+    return {
+        name: 100 * x if x <= 1 else x for name, x in scores.items()
+    }  # the DOTA server gives fractions
 
 
 def claim_directory(out: Path) -> None:
@@ -278,8 +342,17 @@ def make_plan(config: Config, out: Path) -> Plan:
         for name, m in members.items()
         if isinstance(m, Imported)
     }
-    plan = Plan(data, config.dataset.resolution, config.ensemble, trained, imported)
-    plan.steps.update(_later_steps(plan))
+    trained |= {
+        name: _plan_checkpoint(m, trained[m.checkpoint_of])
+        for name, m in members.items()
+        if isinstance(m, Checkpoint)
+    }
+    plan = Plan(data, config.dataset.resolution, config.ensemble, trained, imported, config.paper)
+    paper = config.paper and [
+        config.paper.model_dump(exclude={"scores"}),
+        read_scores(config.paper),
+    ]
+    plan.steps.update(_later_steps(plan, paper))
     return plan
 
 

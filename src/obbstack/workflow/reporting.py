@@ -8,7 +8,6 @@ import yaml
 from obbstack import jobs
 from obbstack.files import read_json
 from obbstack.formats import parquet
-from obbstack.imagery.radiometry import Radiometry
 from obbstack.report.page import write_report
 from obbstack.report.views import Imagery
 from obbstack.workflow.fusing import load_labels, load_members, load_model
@@ -46,8 +45,8 @@ def report_run(plan: Plan, files: Any, page: Path) -> None:
     scenes = read_scenes(plan.data.folder / f"{split}.json", plan.data.splits[split].root)
     imagery = Imagery(
         {name: scene for name, scene in scenes.items() if scene.path.suffix},
-        Radiometry(**plan.data.radiometry),
-    )  # type: ignore[arg-type]
+        plan.data.radiometry,
+    )
     training = {
         name: read_json((out / plan.weights_file(name)).with_name("training.json"))
         for name in plan.trained

@@ -1,5 +1,6 @@
 """A run's results table."""
 
+from pathlib import Path
 from typing import Any
 
 from obbstack import jobs
@@ -8,8 +9,10 @@ from obbstack.ensemble.comparison import losses_without, tabulate
 from obbstack.ensemble.pool import make_pool
 from obbstack.ensemble.selection import member_scores
 from obbstack.errors import InputError
+from obbstack.files import read_json
+from obbstack.report.published import paper_table
 from obbstack.workflow.fusing import fused_rows, load_labels, load_members, load_model
-from obbstack.workflow.plan import Plan
+from obbstack.workflow.plan import Plan, read_scores
 
 
 def score_run(plan: Plan, files: Any) -> dict[str, Any]:
@@ -30,8 +33,14 @@ def score_run(plan: Plan, files: Any) -> dict[str, Any]:
             result, split = jobs.compare(val_labels, val, tiles="keep"), "val, out of fold"
         except InputError:  # too few scenes for folds; the members can still be scored
             result, split = tabulate(val_labels, val, {}, model.method), "val"
-    return result.to_json() | {
+    scored = result.to_json() | {
         "split": split,
         "ensemble": model.method,
         "selection": model.selection,
     }
+    if plan.paper is None:
+        return scored
+    speeds = {
+        name: read_json(Path(file)) for name, file in zip(plan.timed, files.speeds, strict=True)
+    }
+    return scored | {"paper": paper_table(plan.paper, scored, read_scores(plan.paper), speeds)}

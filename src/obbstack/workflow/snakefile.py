@@ -3,6 +3,7 @@
 import logging
 import platform
 import sys
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -57,7 +58,7 @@ def record_start(plan: Plan) -> None:
             }
             for split, each in plan.data.splits.items()
         },
-        "radiometry": plan.data.radiometry,
+        "radiometry": asdict(plan.data.radiometry),
         "versions": {"python": platform.python_version()}
         | {name: version(name) for name in LIBRARIES},
         "platform": platform.platform(),
@@ -70,8 +71,12 @@ def threads_for(member: TrainedPlan, plan: Plan, workflow: Any) -> int:
     if member.resources.threads:
         return member.resources.threads
     if workflow.non_local_exec or workflow.remote_exec:
-        return CLUSTER_THREADS
-    return max(1, int(workflow.resource_settings.cores or 1) // len(plan.trained))
+        return CLUSTER_THREADS * max(member.resources.gpu, 1)
+    return max(
+        1,
+        int(workflow.resource_settings.cores or 1)
+        // sum(not own.checkpoint for own in plan.trained.values()),
+    )
 
 
 def memory_for(member: TrainedPlan, attempt: int) -> int:

@@ -11,6 +11,7 @@ from obbstack.config import Dataset
 from obbstack.files import read_text, write_text
 from obbstack.formats.sources import files_under
 from obbstack.presets import Sizes
+from obbstack.settings import Radiometry
 from obbstack.workflow.digests import FORMAT_MODULES, FileDigests, code_digest, digest
 
 
@@ -29,7 +30,7 @@ class Survey:
     folder: Path  # holds SPLIT.json, the scenes, and SPLIT.parquet, their labels
     classes: tuple[str, ...]
     splits: dict[str, SplitSurvey]
-    radiometry: dict[str, list[int] | list[float] | None]
+    radiometry: Radiometry
     sizes: Sizes | None  # None without a training split
 
 

@@ -51,7 +51,8 @@ class Watcher:
 
     def failures(self) -> list[str]:
         return [
-            f"{_title(log, self.logs)} {line if line.startswith(FAILED) else 'was stopped or killed'}\n  log: {log}"
+            f"{_title(log, self.logs)} {line if line.startswith(FAILED) else 'was stopped or killed'}"
+            f"\n  log: {log}"
             for log, line in self.latest.items()
             if line != DONE
         ]

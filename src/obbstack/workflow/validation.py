@@ -1,0 +1,44 @@
+"""Scoring a detector on val while it trains."""
+
+from dataclasses import dataclass, replace
+
+from obbstack.detectors.base import Detector
+from obbstack.evaluation.precision import evaluate
+from obbstack.formats import parquet
+from obbstack.settings import Inference, Merging, Tiling
+from obbstack.table import concatenate
+from obbstack.training.detection import Member
+from obbstack.workflow.plan import TrainedPlan
+from obbstack.workflow.scene_lists import read_scenes
+from obbstack.workflow.survey import Survey
+
+TILES_TO_SHOW = 48
+
+
+@dataclass(frozen=True)
+class Validation:
+    """Uses all of val where the score decides when to stop, and else a few scenes."""
+
+    member: TrainedPlan
+    data: Survey
+    classes: tuple[str, ...]
+
+    def __call__(self, detector: Detector) -> float:
+        member, val = self.member, self.data.splits["val"]
+        scenes, labels = (
+            read_scenes(self.data.folder / "val.json", val.root),
+            parquet.load(self.data.folder / "val.parquet"),
+        )
+        if not member.settings["patience"]:
+            names = [
+                labels.scenes[k] for k in sorted(set(labels.scene[~labels.difficult].tolist()))
+            ]
+            count = max(1, TILES_TO_SHOW * val.scenes // max(member.tile_counts["val"], 1))
+            labels = labels.recode(names[:: -(-len(names) // count)])
+        device = next(detector.parameters()).device
+        running = Member(detector, self.classes, replace(member.group(Inference), views=1), device)
+        how = member.group(Tiling), self.data.radiometry, member.group(Merging)
+        found = concatenate(
+            [running.detect_scene(name, scenes[name], *how) for name in labels.scenes]
+        )
+        return evaluate(labels, found).mean["ap50"]["area"]

@@ -1,0 +1,132 @@
+"""The product away from its checkout: as a wheel, as a module, and on a cluster."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+import tomllib
+
+import pytest
+import yaml
+from runs import REPOSITORY, TOY, Project
+
+
+def test_a_wheel_runs_the_workflow_from_any_directory(tmp_path):
+    build = [sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path / "dist", REPOSITORY]
+    subprocess.run(build, check=True, capture_output=True)
+    project = Project(tmp_path / "my project").create()
+    shutil.rmtree(project.code)
+    install = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-index",
+        "--target",
+        project.code / "src",
+    ]
+    subprocess.run([*install, *tmp_path.glob("dist/*.whl")], check=True, capture_output=True)
+    shutil.copy(REPOSITORY / "tests/toy.py", project.code / "src")
+    project.config["members"] = {"a": TOY}
+    project.run()
+    where = [sys.executable, "-c", "from obbstack.workflow import ROOT; print(ROOT)"]
+    assert subprocess.check_output(where, env=project.env, text=True).strip() == str(
+        project.code / "src/obbstack"
+    )
+    assert set(project.detections()) == {
+        "members/a/val.parquet",
+        "members/a/test.parquet",
+        "ensemble/test.parquet",
+    }
+
+
+def test_the_workflow_works_as_a_module_under_a_prefix(tmp_path):
+    project = Project(tmp_path).create()
+    project.config["members"] = {"a": TOY}
+    (tmp_path / "outer.yaml").write_text(yaml.safe_dump({"boxes": project.config}))
+    (tmp_path / "Snakefile").write_text(
+        'from obbstack.workflow import ROOT\nconfigfile: "outer.yaml"\n'
+        'module boxes:\n    snakefile: str(ROOT / "Snakefile")\n    config: config["boxes"]\n    prefix: "boxes"\n'
+        "use rule * from boxes as boxes_*\n"
+    )
+    done = subprocess.run(
+        [sys.executable, "-m", "snakemake", "-c1"],
+        cwd=tmp_path,
+        env=project.env,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / "boxes/report.html").exists()
+
+
+def test_pins_hold_no_addresses_and_the_conda_environment_has_what_rules_import():
+    assert not re.search(r"://|@", (REPOSITORY / "requirements.txt").read_text())
+    wanted = set(
+        tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["dependencies"]
+    )
+    listed = yaml.safe_load((REPOSITORY / "envs/obbstack.yaml").read_text())["dependencies"][-1][
+        "pip"
+    ]
+    assert set(listed) == {name for name in wanted if not name.startswith("snakemake")}
+
+
+@pytest.mark.skipif(
+    "OBBSTACK_TEST_SLURM" not in os.environ, reason="needs the test cluster that .ci/slurm starts"
+)
+def test_the_demo_finishes_on_slurm_and_a_cancelled_training_resumes(tmp_path):
+    inside = os.environ["OBBSTACK_TEST_SLURM"].split()
+    project = Project(tmp_path).create()
+    demo = yaml.safe_load((REPOSITORY / "config/demo.yaml").read_text())["members"]
+    project.config["members"] = {
+        "centre": demo["centre"] | {"epochs": 40},
+        "rcnn": demo["rcnn"] | {"epochs": 2},
+    }
+    project.config["resources"] = {"threads": 1, "mem_mb": 2000}
+    polling = [
+        "--slurm-status-command",
+        "squeue",
+        "--slurm-init-seconds-before-status-checks",
+        "1",
+        "--seconds-between-status-checks",
+        "1",
+    ]
+    command = project.command("--profile", "slurm", *polling, "--set-threads", "tile_scenes=1")
+    process = subprocess.Popen(
+        [*inside, *command], env=project.env, stderr=subprocess.PIPE, text=True
+    )
+
+    def slurm(*words):
+        return subprocess.run([*inside, *words], check=True, capture_output=True, text=True).stdout
+
+    next(line for line in process.stderr if line.startswith("train_member centre: 8 tiles"))
+    (tmp_path / "config.yaml").write_text("edited: [while the run is live")
+    time.sleep(3)
+    slurm(
+        "scancel",
+        re.search(r"(\d+) rule_train_member_wildcards_centre", slurm("squeue", "-o", "%i %k"))[1],
+    )
+    said = process.communicate(timeout=900)[1]
+    assert process.returncode == 0, said
+    assert "train_member centre: resuming from step" in said
+    jobs = [
+        job
+        for job in slurm("scontrol", "-o", "show", "jobs").splitlines()
+        if str(project.out) in job
+    ]
+    asked = {
+        (
+            re.search(r"Comment=rule_(\w+?)(_wildcards|\s)", job)[1],
+            "gres:gpu" in job or "gres/gpu" in job,
+        )
+        for job in jobs
+    }
+    assert {rule for rule, gpu in asked if gpu} == {"train_member", "detect_tiles"}
+    assert {rule for rule, gpu in asked if not gpu} >= {
+        "tile_scenes",
+        "merge_tiles",
+        "fit_ensemble",
+    }
