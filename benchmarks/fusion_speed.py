@@ -7,6 +7,7 @@ also timed on ten times the scenes, and on those scenes laid together as one.
 import argparse
 import contextlib
 import io
+import os
 import subprocess
 import sys
 import warnings
@@ -123,8 +124,18 @@ def time_nms(members: dict[str, Boxes]) -> None:
     copies = np.arange(100_000) // len(busiest)
     rectangles = np.resize(to_rectangles(busiest.corners), (100_000, 5))
     rectangles[:, 0] += copies * 1.2 * np.ptp(busiest.corners)
-    rectangles[:, 4] += 1e-6  # powerboxes can crash on round angles
     scores, degrees = np.resize(busiest.score, 100_000), rectangles * [1, 1, 1, 1, 180 / np.pi]
+    os.environ["RUST_BACKTRACE"] = "0"
+    for k in range(len(degrees)):  # powerboxes panics on a few boxes; those are turned for both
+        while True:
+            try:
+                powerboxes.rtree_rotated_nms(degrees[k : k + 1], scores[k : k + 1], 0.5, 0.0)
+                break
+            except BaseException as error:
+                if type(error).__name__ != "PanicException":
+                    raise
+                degrees[k, 4] += 1e-4
+    rectangles[:, 4] = np.radians(degrees[:, 4])
     peer = best_of(lambda: powerboxes.rtree_rotated_nms(degrees, scores, 0.5, 0.0), 7)
     row("powerboxes R-tree NMS, 100,000 boxes", peer)
     row("obbstack.nms", best_of(lambda: obbstack.nms(rectangles, scores), 7), peer)

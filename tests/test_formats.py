@@ -59,6 +59,11 @@ def test_class_names_may_hold_spaces_and_the_flag_may_be_missing(parse):
     assert found.difficult.tolist() == [False, True, False, False, False]
 
 
+def test_a_class_typed_in_another_case_is_the_same_class(parse, caplog):
+    assert classes_of(parse(f"{BOX} Ship 0\n{THREE}")) == ["ship", "ship", "ship", "plane"]
+    assert "a.txt, line 1" in caplog.text
+
+
 def test_flat_labels_are_reported_and_bow_ties_mended(parse, caplog):
     found = parse(
         "10 10 50 10 10 30 50 30 ship 0\n70 70 70 70 70 70 70 70 ship 0\n0 0 10 10 20 20 30 30 ship 0\n"
@@ -83,7 +88,6 @@ def test_an_empty_file_is_a_background_scene_or_a_class_never_found(parse):
         ("a.txt", THREE.replace(" ", ";"), {}, "line 1: .* with spaces between"),
         ("a.txt", f"{THREE}{BOX} 5 ship 0", {}, "line 4: expected a class"),
         ("a.txt", f"{THREE}{BOX} ship 0.93", {}, "line 4: expected a class"),
-        ("a.txt", f"{THREE}{BOX} Ship 0", {}, "line 4: class 'Ship' is elsewhere spelled 'ship'"),
         (
             "a.txt",
             f"{BOX} ship\n{BOX} Ship",
@@ -122,6 +126,12 @@ def test_an_empty_file_is_a_background_scene_or_a_class_never_found(parse):
         ),
         ("a.xml", "<annotation>\n<object>", {}, "not valid XML: .* line 2"),
         ("a.json", '{\n"images": [', {}, "line 2: not valid JSON"),
+        (
+            "a.json",
+            '{"shapes": [{"label": null, "points": [0, 0, 9, 0, 9, 9]}]}',
+            {},
+            "shape 1: no class name",
+        ),
         ("a.parquet", "PAR1", {}, "not a readable Parquet"),
         ("a.zip", "PK", {}, "unreadable zip"),
         ("a.pkl", "x", {}, "never opened"),

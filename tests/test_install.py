@@ -49,7 +49,8 @@ def test_the_workflow_works_as_a_module_under_a_prefix(tmp_path):
     (tmp_path / "outer.yaml").write_text(yaml.safe_dump({"boxes": project.config}))
     (tmp_path / "Snakefile").write_text(
         'from obbstack.workflow import ROOT\nconfigfile: "outer.yaml"\n'
-        'module boxes:\n    snakefile: str(ROOT / "Snakefile")\n    config: config["boxes"]\n    prefix: "boxes"\n'
+        'module boxes:\n    snakefile: str(ROOT / "Snakefile")\n'
+        '    config: config["boxes"]\n    prefix: "boxes"\n'
         "use rule * from boxes as boxes_*\n"
     )
     done = subprocess.run(

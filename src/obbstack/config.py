@@ -356,7 +356,9 @@ class Config(Section):
 
 def _first_fault(error: ValidationError) -> SettingError:
     fault = error.errors()[-1 if "bool" in error.errors()[0]["loc"] else 0]
-    keys = tuple(key for key in fault["loc"] if key not in ("all", "[key]") and "[" not in str(key))
+    keys = tuple(
+        key for key in fault["loc"] if key not in ("all", "[key]", 0) and "[" not in str(key)
+    )
     cause = fault.get("ctx", {}).get("error")
     if isinstance(cause, SettingError):
         return SettingError(keys + cause.keys, str(cause).split(": ", 1)[1])

@@ -37,7 +37,7 @@ def composed(name: str) -> str:
 
 def class_key(name: str) -> str:
     """What is left of a class name without its case, spaces, hyphens and underscores."""
-    return re.sub(r"[\s_-]+", "", composed(name).casefold())
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def without_image_suffix(name: str) -> str:

@@ -32,32 +32,30 @@ def _note(rows: Mask, where: Where, what: str) -> None:
         log.warning("%s (%d): %s%s", what, count, first, "; ..." if count > 5 else "")
 
 
-def _check_class_names(labels: Boxes, where: Where, allowed: Sequence[str] | None) -> None:
-    def name(row: int) -> str:
-        return labels.classes[labels.label[row]]
-
+def _with_known_classes(labels: Boxes, where: Where, allowed: Sequence[str] | None) -> Boxes:
+    """Hold labels to a class list. Without one, `Ship` among many `ship` is the same class."""
     if allowed is not None:
-        _refuse(
-            positions(labels.classes, allowed)[labels.label] < 0,
-            where,
-            lambda row: f"unknown class '{name(row)}'. {suggest(name(row), allowed)}",
-        )
-    by_use = np.argsort(np.bincount(labels.label, minlength=len(labels.classes)), kind="stable")
-    usual = {class_key(labels.classes[k]): labels.classes[k] for k in by_use}
-    _refuse(
-        np.array([usual[class_key(label)] != label for label in labels.classes], bool)[
-            labels.label
-        ],
-        where,
-        lambda row: f"class '{name(row)}' is elsewhere spelled '{usual[class_key(name(row))]}'",
-    )
+        if len(rows := np.flatnonzero(positions(labels.classes, allowed)[labels.label] < 0)):
+            name = labels.classes[labels.label[rows[0]]]
+            raise InputError(
+                f"{where(int(rows[0]))}: unknown class '{name}'. {suggest(name, allowed)}"
+            )
+        return labels.recode(classes=allowed)
+    uses = np.bincount(labels.label, minlength=len(labels.classes))
+    usual = {
+        class_key(labels.classes[k]): labels.classes[k] for k in np.argsort(uses, kind="stable")
+    }
+    names = [usual[class_key(name)] for name in labels.classes]
+    changed = np.array([old != new for old, new in zip(labels.classes, names, strict=True)], bool)
+    _note(changed[labels.label], where, "gave classes their commonest spelling")
+    return labels.rename(classes=names)
 
 
 def checked(boxes: Boxes, where: Where, options: Options) -> Boxes:
     """Refuse what has no meaning, and mend what has just one. Changes ``boxes.corners`` in place."""
     boxes = boxes.rename(
         [composed(name) for name in boxes.scenes],
-        [options.alias(composed(name)) for name in boxes.classes],
+        [options.alias(" ".join(composed(name).split())) for name in boxes.classes],
     )
     corners = boxes.corners
     if not (corners.min(initial=0) > -MAX_COORDINATE and corners.max(initial=0) < MAX_COORDINATE):
@@ -67,9 +65,8 @@ def checked(boxes: Boxes, where: Where, options: Options) -> Boxes:
         (boxes.scenes, boxes.scene, "scene"),
         (boxes.classes, boxes.label, "class"),
     ):
-        if "" in names:
-            if len(rows := np.flatnonzero(codes == names.index(""))):
-                raise InputError(f"{where(int(rows[0]))}: no {what} name")
+        if "" in names and len(rows := np.flatnonzero(codes == names.index(""))):
+            raise InputError(f"{where(int(rows[0]))}: no {what} name")
     crossed = untangle(corners)
     if "score" in boxes.columns:
         score = boxes.score
@@ -79,12 +76,11 @@ def checked(boxes: Boxes, where: Where, options: Options) -> Boxes:
             lambda row: f"score {score[row]} is not from 0 to 1",
         )
         return boxes
-    _check_class_names(boxes, where, options.classes)
+    boxes = _with_known_classes(boxes, where, options.classes)
     _note(crossed, where, "reordered the corners of labels that crossed themselves")
     flat = areas(corners) <= 1e-9 * ((corners[:, 0] - corners[:, 2]) ** 2).sum(1)
     _note(flat, where, "left out labels of no area")
-    boxes = replace(boxes, columns={**boxes.columns, "difficult": boxes.difficult}).take(~flat)
-    return boxes if options.classes is None else boxes.recode(classes=options.classes)
+    return replace(boxes, columns={**boxes.columns, "difficult": boxes.difficult}).take(~flat)
 
 
 def rectangle(cx: Any, cy: Any, w: Any, h: Any, radians: Any = 0.0) -> Floats:
@@ -139,7 +135,9 @@ class Rows:
     ) -> None:
         hard = str(difficult or 0).strip().lower() not in ("0", "false", "no", "")
         number = None if score is None else float(score)
-        self._rows.append((where, scene, str(label).strip(), quadrilateral(points), hard, number))
+        self._rows.append(
+            (where, scene, "" if label is None else str(label), quadrilateral(points), hard, number)
+        )
 
     def finish(self, options: Options, listed: bool = True) -> Boxes:
         if self.skipped:

@@ -76,12 +76,13 @@ def _class_column(layer: Layer, options: Options, path: Path) -> Any:
         if wanted.lower() not in by_lower:
             raise InputError(f"{path}: has no column '{wanted}'. {suggest(wanted, layer.fields)}")
         return layer.fields[by_lower[wanted.lower()]]
-    filled = [
-        name for name in CLASS_COLUMNS if name in by_lower and any(layer.fields[by_lower[name]])
+    used = [
+        name
+        for name, values in layer.fields.items()
+        if 2 * sum(x not in (None, "") for x in values) > len(values)
     ]
-    texts = [
-        name for name, values in layer.fields.items() if values.dtype == object and any(values)
-    ]
+    filled = [name for name in CLASS_COLUMNS if by_lower.get(name) in used]
+    texts = [name for name in used if layer.fields[name].dtype == object]
     if filled or len(texts) == 1:
         found = by_lower[filled[0]] if filled else texts[0]
         log.info("%s: classes come from the column '%s'", path, found)

@@ -4,16 +4,20 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from obbstack.arrays import Floats, Ints, compiled
 from obbstack.geometry.overlap import signed_area
 
 
 class Grid(NamedTuple):
-    bounds: Floats
-    starts: Ints  # where each bucket begins in ``items``
-    items: Ints
-    asked_by: Ints  # the last query that met each box, since a box sits in several buckets
+    bounds: Floats  # in the order of the buckets, so that neighbours share cache lines
+    ids: Ints  # where each of those stood before
+    starts: NDArray[np.int32]  # where each bucket begins in ``items``
+    items: NDArray[np.int32]
+    asked_by: NDArray[
+        np.int32
+    ]  # the last query that met each box, since a box sits in several buckets
     cells_per_unit: float
     row_stride: int
 
@@ -61,11 +65,21 @@ def build_grid(bounds: Floats) -> Grid:
     buckets = 1
     while buckets < 2 * count:
         buckets *= 2
-    stride = int(1.618 * math.sqrt(buckets)) | 1
-    starts, items = np.zeros(buckets + 2, np.int64), np.empty(0, np.int64)
+    stride = int(min((bounds[:, 2].max() - bounds[:, 0].min()) * per_unit + 1, 0.382 * buckets)) | 1
+    homes, firsts = np.empty(count, np.int64), np.zeros(buckets + 1, np.int64)
+    for i in range(count):
+        homes[i] = _cover(bounds, i, per_unit, stride, buckets)[0] & (buckets - 1)
+        firsts[homes[i] + 1] += 1
+    firsts, ids, packed = np.cumsum(firsts), np.empty(count, np.int64), np.empty_like(bounds)
+    for i, home in enumerate(homes):
+        ids[firsts[home]] = i
+        for k in range(5):
+            packed[firsts[home], k] = bounds[i, k]
+        firsts[home] += 1
+    starts, items = np.zeros(buckets + 2, np.int32), np.empty(0, np.int32)
     for filling in range(2):  # count each bucket's entries, then place them
         for i in range(count):
-            first, rows, columns = _cover(bounds, i, per_unit, stride, buckets)
+            first, rows, columns = _cover(packed, i, per_unit, stride, buckets)
             for row in range(rows):
                 for column in range(columns):
                     bucket = (first + row * stride + column) & (buckets - 1)
@@ -73,9 +87,9 @@ def build_grid(bounds: Floats) -> Grid:
                         items[starts[bucket + 1]] = i
                     starts[bucket + 2 - filling] += 1
         if not filling:
-            starts = np.cumsum(starts)
-            items = np.empty(starts[-1], np.int64)
-    return Grid(bounds, starts, items, np.full(count, -1, np.int64), per_unit, stride)
+            starts = np.cumsum(starts).astype(np.int32)
+            items = np.empty(starts[-1], np.int32)
+    return Grid(packed, ids, starts, items, np.full(count, -1, np.int32), per_unit, stride)
 
 
 @compiled
@@ -84,7 +98,7 @@ def candidates(grid: Grid, queries: Floats, i: int, min_iou: float, found: Ints)
 
     Queries must come in rising order of ``i``.
     """
-    bounds, starts, items, asked_by, per_unit, stride = grid
+    bounds, ids, starts, items, asked_by, per_unit, stride = grid
     buckets, count = len(starts) - 2, 0
     left, top, right, bottom = queries[i, 0], queries[i, 1], queries[i, 2], queries[i, 3]
     area = queries[i, 4]
@@ -97,7 +111,7 @@ def candidates(grid: Grid, queries: Floats, i: int, min_iou: float, found: Ints)
                 width = max(min(right, bounds[j, 2]) - max(left, bounds[j, 0]), 0.0)
                 height = max(min(bottom, bounds[j, 3]) - max(top, bounds[j, 1]), 0.0)
                 most = min(width * height, area, bounds[j, 4]) * (1 + 1e-9)
-                found[count] = j
-                count += (most > min_iou * (area + bounds[j, 4] - most)) & (asked_by[j] != i)
-                asked_by[j] = i
+                if most > min_iou * (area + bounds[j, 4] - most) and asked_by[j] != i:
+                    found[count], asked_by[j] = ids[j], i
+                    count += 1
     return count

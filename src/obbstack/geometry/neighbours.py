@@ -30,7 +30,8 @@ def _pairs(
     for span in range(len(first_spans)):
         asking = first_rows[first_spans[span, 0] : first_spans[span, 1]]
         stored = second_rows[second_spans[span, 0] : second_spans[span, 1]]
-        queries, grid = bounds_of(first, asking), build_grid(bounds_of(second, stored))
+        queries, bounds = bounds_of(first, asking), bounds_of(second, stored)
+        grid = build_grid(bounds)
         for a, i in enumerate(asking):
             near = candidates(grid, queries, a, min_iou, found)
             while count + near > len(pairs):
@@ -38,7 +39,7 @@ def _pairs(
             for slot in range(near):
                 b = found[slot]
                 shared = intersection(second, stored[b], first, i, scratch)
-                iou = shared / (queries[a, 4] + grid.bounds[b, 4] - shared)
+                iou = shared / (queries[a, 4] + bounds[b, 4] - shared)
                 pairs[count, 0], pairs[count, 1], pairs[count, 2] = i, stored[b], iou
                 count += iou > min_iou
     return pairs[:count]
@@ -67,12 +68,13 @@ def _leaders(
     for run in range(len(starts) - 1):
         rows = order[starts[run] : starts[run + 1]]
         rows = rows[np.argsort(-score[rows], kind="mergesort")]
-        grid = build_grid(bounds_of(corners, rows))
+        bounds = bounds_of(corners, rows)
+        grid = build_grid(bounds)
         for a, i in enumerate(rows):
             if leader[i] >= 0:
                 continue
             leader[i] = i
-            for slot in range(candidates(grid, grid.bounds, a, min_iou, found)):
+            for slot in range(candidates(grid, bounds, a, min_iou, found)):
                 b = found[slot]
                 j, rival = rows[b], -1
                 if leader[j] >= 0:
@@ -86,7 +88,7 @@ def _leaders(
                     ):
                         continue
                 shared = intersection(corners, j, corners, i, scratch)
-                iou = shared / (grid.bounds[a, 4] + grid.bounds[b, 4] - shared)
+                iou = shared / (bounds[a, 4] + bounds[b, 4] - shared)
                 if iou > min_iou:
                     leader[j], overlap[j] = i, iou
                     if len(member):

@@ -25,6 +25,7 @@ from obbstack.geometry.rectangles import to_rectangles
 from obbstack.imagery.ground import read_ground
 from obbstack.imagery.radiometry import measure_radiometry, require_alike
 from obbstack.imagery.scenes import Layout, Scene, verify
+from obbstack.names import class_key
 from obbstack.presets import Sizes
 from obbstack.progress import Progress, log
 from obbstack.settings import Radiometry
@@ -53,7 +54,9 @@ class Sources:
         if not self.folders and first.suffix.lower() in DATA_FILE:
             self.folders = yolo.data_folders(first)
         self.images = {key: find_images(*paths) for key, paths in self.folders.items()}
-        self.labels = {str(key): self._read(key, paths) for key, paths in dataset.labels.items()}
+        self.spelling: dict[str, str] = {}  # one for all sources, and train's if it has the class
+        by_split = sorted(dataset.labels.items(), key=lambda entry: entry[0] != "train")
+        self.labels = {str(key): self._read(key, paths) for key, paths in by_split}
 
     def images_of(self, key: str) -> dict[str, Path]:
         everything = {
@@ -69,6 +72,9 @@ class Sources:
         allowed = dataset.classes and (*dataset.classes, *dataset.ignore_classes)
         options = replace(reading_options(dataset, self.images_of(key)), classes=allowed)
         labels = concatenate([read(path, "labels", options) for path in paths])
+        labels = labels.rename(
+            classes=[self.spelling.setdefault(class_key(name), name) for name in labels.classes]
+        )
         if dataset.count_difficult:
             labels = replace(labels, columns={"difficult": np.zeros(len(labels), bool)})
         return labels.recode(

@@ -18,6 +18,11 @@ CLUSTER_THREADS = 8
 LIBRARIES = ("obbstack", "torch", "timm", "numpy", "numba", "rasterio", "snakemake")
 
 
+def _run_directory(workflow: Any) -> Path:
+    """The working directory, or the prefix under which another workflow uses this one."""
+    return Path(workflow.modifier.path_modifier.prefix or ".").absolute()
+
+
 def plan_workflow(config: dict[str, Any], workflow: Any) -> Plan:
     """Plan the run, or in a cluster job take the plan as it was when the run began."""
     if not workflow.is_main_process and Path(PLAN).exists():
@@ -27,7 +32,7 @@ def plan_workflow(config: dict[str, Any], workflow: Any) -> Plan:
     show_progress(logging.INFO)
     try:
         try:
-            return make_plan(parse_config(config, file), Path.cwd())
+            return make_plan(parse_config(config, file), _run_directory(workflow))
         except SettingError as error:
             raise explained(error, file) from None
     except ObbstackError as error:
