@@ -20,5 +20,6 @@ dependencies:
       - rich
       - safetensors
       - shapely>=2.1
+      - threadpoolctl
       - timm>=1.0.32
       - torch>=2.11

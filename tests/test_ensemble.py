@@ -302,7 +302,7 @@ def test_commands_fit_fuse_and_refuse_to_overwrite_their_inputs(cli, files, tmp_
     assert "is an input" in cli(
         "fuse", "--model", model, *files[2:], "-o", tmp_path / "b.parquet", fails=True
     )
-    assert "not a model" in cli("fit", *files, "-o", out, fails=True)
+    assert "Did you mean" in cli("fit", *files, "--method", "contxt", "-o", model, fails=True)
     model.write_text(model.read_text().replace('"blend"', '"blond"'))
     assert "'blend' is missing" in cli("fuse", "--model", model, *files[2:], "-o", out, fails=True)
 

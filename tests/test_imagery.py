@@ -23,6 +23,7 @@ from obbstack.formats.options import Options
 from obbstack.formats.reading import read
 from obbstack.formats.sources import find_images
 from obbstack.formats.writing import write
+from obbstack.imagery import cutting
 from obbstack.imagery.cutting import assign_labels
 from obbstack.imagery.grid import starts, tile_grid
 from obbstack.imagery.ground import read_ground
@@ -387,3 +388,35 @@ def test_evaluation_writes_hit_miss_and_false_alarm_layers(cli, tmp_path, raster
         for name in ("hits", "misses", "false_alarms")
     }
     assert counts == {"hits": 1, "misses": 1, "false_alarms": 2}
+
+
+@pytest.mark.parametrize("name", ["x.parquet", "x.csv", "x.json", "x.zip", "x.gpkg", "x.geojson"])
+def test_a_command_replaces_its_own_output_and_nobody_elses(cli, tmp_path, raster, name):
+    write(table([RECTANGLE], 0.9), tmp_path / "in.csv")
+    command = [
+        "convert",
+        tmp_path / "in.csv",
+        "--images",
+        tmp_path / "s.tif",
+        "-o",
+        tmp_path / name,
+    ]
+    cli(*command)
+    cli(*command)
+    write_layer(tmp_path / "mine.gpkg", [shapely.box(0, 0, 1, 1)], kind=["ship"]).replace(
+        tmp_path / name
+    )
+    assert "not written by obbstack" in cli(*command, fails=True)
+
+
+def test_wide_scenes_read_by_window_give_the_same_tiles(tmp_path, monkeypatch):
+    path, tiles = (
+        write_raster(tmp_path / "a.tif", NOISE),
+        tile_grid(230, 150, Tiling(64, 20, (0.5, 1.0))),
+    )
+    by_strip = list(cutting.read_tiles(path, tiles, Radiometry()))
+    monkeypatch.setattr(cutting, "MOST_STRIP_PIXELS", 0)
+    for found, expected in zip(
+        cutting.read_tiles(path, tiles, Radiometry()), by_strip, strict=True
+    ):
+        np.testing.assert_array_equal(found, expected)

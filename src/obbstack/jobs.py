@@ -1,9 +1,11 @@
 """Evaluate, fit, fuse and compare on box tables: what the command, the API and the rules all call."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from obbstack.ensemble import comparison, selection
 from obbstack.ensemble.analyses import leak_warnings
@@ -21,6 +23,13 @@ Members = Mapping[str, Boxes]
 coverage_log = log.getChild("coverage")
 BOXES_TO_SPOT_A_LEAK = 30_000
 Names = Sequence[str] | None
+
+
+@contextmanager
+def _one_blas_thread() -> Iterator[None]:
+    """The matrices are small. More threads gain nothing, and on a busy machine cost tenfold."""
+    with threadpool_limits(1, "blas"):
+        yield
 
 
 def spelled(wanted: Sequence[str], known: Sequence[str]) -> list[str]:
@@ -104,6 +113,7 @@ def evaluate(
     )
 
 
+@_one_blas_thread()
 def fit(
     labels: Boxes,
     members: Members,
@@ -123,6 +133,7 @@ def fit(
     return model
 
 
+@_one_blas_thread()
 def fuse(
     members: Members,
     model: Model | str,
@@ -157,6 +168,7 @@ def fuse(
     return replace(fused.recode(looked), listed=scenes is not None or pool.boxes.listed)
 
 
+@_one_blas_thread()
 def compare(
     labels: Boxes,
     members: Members,

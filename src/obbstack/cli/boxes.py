@@ -145,12 +145,6 @@ def evaluate(args: Namespace) -> None:
 def fit(args: Namespace) -> None:
     inputs = Inputs(args)
     spare(args.out, [args.labels, *inputs.paths.values()])
-    if args.out.is_dir() or (
-        args.out.is_file()
-        and args.out.stat().st_size
-        and b'"obbstack-model"' not in args.out.read_bytes()[:200]
-    ):
-        raise InputError(f"{args.out}: exists and is not a model, so it is not overwritten")
     labels = inputs.labels()
     model = jobs.fit(labels, inputs.members(labels.classes), args.method, **inputs.fusing())
     write_json(args.out, model.to_json())
@@ -159,7 +153,8 @@ def fit(args: Namespace) -> None:
 
 def fuse(args: Namespace) -> None:
     inputs = Inputs(args)
-    output_format(args.out, args.format, [*inputs.paths.values(), *filter(None, [args.model])])
+    spare(args.out, [*inputs.paths.values(), *filter(None, [args.model])])
+    output_format(args.out, args.format)
     model = Model.from_json(read_json(args.model), args.model) if args.model else args.method
     if args.model:
         model.require(list(inputs.paths))
@@ -170,6 +165,8 @@ def fuse(args: Namespace) -> None:
 
 def compare(args: Namespace) -> None:
     inputs = Inputs(args)
+    if args.report:
+        spare(args.report, [args.labels, *inputs.paths.values()])
     labels = inputs.labels()
     comparison = jobs.compare(labels, inputs.members(labels.classes), **inputs.narrowing)
     result = comparison.to_json()
@@ -184,13 +181,13 @@ def compare(args: Namespace) -> None:
     if args.report:
         from obbstack.report.page import report_comparison
 
-        spare(args.report, [args.labels, *inputs.paths.values()])
         report_comparison(comparison, inputs.options.images, args.report)
 
 
 def convert(args: Namespace) -> None:
     inputs = Inputs(args)
-    output_format(args.out, args.format, [args.source])
+    spare(args.out, [args.source])
+    output_format(args.out, args.format)
     boxes = read(args.source, None, replace(inputs.options_of(None), format=args.source_format))
     if "score" in boxes.columns:
         boxes = in_scene_terms(

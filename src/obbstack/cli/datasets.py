@@ -26,6 +26,10 @@ def check(args: Namespace) -> None:
     sheet = args.sheet or Path(f"{args.config.stem}{SHEET_ENDING}")
     if sheet.suffix.lower() not in (".png", ".jpg"):
         raise InputError(f"{sheet}: the sheet is a .png or a .jpg")
+    if sheet.exists() and not sheet.name.endswith(SHEET_ENDING):
+        raise InputError(
+            f"{sheet}: exists already; only names that end in {SHEET_ENDING} are replaced"
+        )
     with tempfile.TemporaryDirectory() as scratch:
         plan, _ = plan_from(args.config, Path(scratch))
         print(checking.check(plan, FileDigests(Path(scratch, "store/surveys/files.json")), sheet))

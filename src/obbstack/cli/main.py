@@ -267,6 +267,7 @@ def execute(arguments: Sequence[str]) -> int:
 def main() -> None:
     # Importing numba makes so many objects that collecting them costs a tenth of a second.
     gc.set_threshold(200_000)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # starting its threads takes time too
     status = execute(sys.argv[1:])
     gc.freeze()
     sys.exit(status)

@@ -63,11 +63,12 @@ def clean(args: Namespace) -> None:
 def predict(args: Namespace) -> None:
     from obbstack.formats.options import Options
     from obbstack.formats.sources import find_images
-    from obbstack.formats.writing import MAP_DRIVERS, output_format, write
+    from obbstack.formats.writing import MAP_DRIVERS, output_format, spare, write
     from obbstack.imagery.ground import read_ground
 
     images = find_images(*args.images)
-    for_map = output_format(args.out, args.format, [*args.images, args.run]) in MAP_DRIVERS
+    spare(args.out, [*args.images, args.run])
+    for_map = output_format(args.out, args.format) in MAP_DRIVERS
     for path in images.values() if for_map else ():
         read_ground(path)  # now, and not after hours of detection
     from obbstack.prediction import Bundle

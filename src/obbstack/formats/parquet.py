@@ -138,6 +138,13 @@ def read(documents: Sequence[Document], options: Options) -> Boxes:
     return concatenate([_read_one(document, options) for document in documents])
 
 
+def is_ours(path: Path) -> bool:
+    try:
+        return b"obbstack" in (pq.read_schema(path).metadata or {})
+    except pa.ArrowException:
+        return False
+
+
 def load(path: str | Path) -> Boxes:
     return _read_one(
         Document(str(path), "", ".parquet", partial(read_bytes, Path(path))), Options()

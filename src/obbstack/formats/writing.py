@@ -32,6 +32,11 @@ FOLDER_WRITERS = {
 }
 FORMATS = (*FOLDER_WRITERS, *SUFFIX_FORMATS.values())
 MAP_DRIVERS = {"gpkg": "GPKG", "geojson": "GeoJSON"}
+_SIGNATURES = re.compile(
+    rb'\Ascene,label,x1,|\A{"images": \[({"id": 1, "file_name"|\])|\APK\x03\x04.{6}\0\0!\0'  # CSV, COCO, zip
+    rb'|length_m.{0,60}width_m|"features": \[\s*\]|"obbstack-model"|<title>obbstack report',
+    re.DOTALL,
+)
 MARKER = ".obbstack"  # in a folder that we wrote and may therefore replace
 
 
@@ -39,8 +44,8 @@ def _module(name: str) -> Any:
     return import_module(f"obbstack.formats.{name}")
 
 
-def output_format(path: Path, chosen: str | None, inputs: Iterable[Path] = ()) -> str:
-    """Decide the format, and refuse an output that would destroy something. Call before the work."""
+def output_format(path: Path, chosen: str | None) -> str:
+    """Decide the format, and refuse a folder that is not ours to replace. Call before the work."""
     if chosen is not None and chosen not in FORMATS:
         raise InputError(f"unknown output format '{chosen}'. {suggest(chosen, FORMATS)}")
     suffix = path.suffix.lower()
@@ -51,7 +56,6 @@ def output_format(path: Path, chosen: str | None, inputs: Iterable[Path] = ()) -
         )
     if chosen not in (None, found) or (suffix == ".zip" and found not in FOLDER_WRITERS):
         raise InputError(f"{path}: a {suffix} file cannot hold the {chosen} format")
-    spare(path, inputs)
     folder = found in FOLDER_WRITERS and suffix != ".zip"
     if path.exists() and path.is_dir() != folder:
         raise InputError(f"{path}: exists, and is not a {'folder' if folder else 'file'}")
@@ -65,8 +69,21 @@ def output_format(path: Path, chosen: str | None, inputs: Iterable[Path] = ()) -
 
 
 def spare(path: Path, inputs: Iterable[Path]) -> None:
+    """Refuse a command's output if it is one of the inputs, or a file that obbstack did not write."""
     if any(source.resolve().is_relative_to(path.resolve()) for source in inputs):
         raise InputError(f"{path}: is an input too; write the result elsewhere")
+    if not path.is_file() or not path.stat().st_size:
+        return
+    with path.open("rb") as file:
+        head = file.read(1 << 20)
+    if head.startswith(b"PAR1"):
+        ours = _module("parquet").is_ours(path)
+    else:
+        ours = bool(_SIGNATURES.search(head))
+    if not ours:
+        raise InputError(
+            f"{path}: exists and was not written by obbstack; remove it or choose another name"
+        )
 
 
 def _checked_submission(boxes: Boxes, chosen: str, scenes: Sequence[str] | None) -> Boxes:

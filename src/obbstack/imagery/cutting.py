@@ -19,27 +19,40 @@ from obbstack.imagery.scenes import open_scene
 from obbstack.settings import Radiometry
 
 MIN_VISIBLE = 0.7  # a tile keeps, whole, each object of which it shows this share
+MOST_STRIP_PIXELS = 1 << 26  # beyond this, formats that can seek are read tile by tile
 _READ_PIXELS = 1 << 22  # at a time, so that deep pixels are never held for a whole strip
 
 
-def _strips(dataset: Any, radiometry: Radiometry, tiles: Sequence[Tile]) -> Iterator[Pixels]:
+def _fill(pixels: Pixels, dataset: Any, radiometry: Radiometry, x: int, y: int) -> Pixels:
+    height, width, _ = pixels.shape
+    step = max(1, _READ_PIXELS // width)
+    for start in range(0, height, step):
+        window = Window(x, y + start, width, min(step, height - start))
+        pixels[start : start + step] = read_rgb(dataset, radiometry, window)
+    return pixels
+
+
+def _windows(dataset: Any, radiometry: Radiometry, tiles: Sequence[Tile]) -> Iterator[Pixels]:
     """Yield each tile's window, reading every row once: PNG and JPEG cannot seek backwards."""
     strip, top = np.empty((0, dataset.width, 3), np.uint8), 0
     for (y, height), row in groupby(tiles, lambda tile: (tile.y, tile.height)):
+        if height * dataset.width > MOST_STRIP_PIXELS and dataset.driver not in ("PNG", "JPEG"):
+            for tile in row:
+                yield _fill(
+                    np.empty((height, tile.width, 3), np.uint8), dataset, radiometry, tile.x, y
+                )
+            continue
         kept = strip[y - top :][:height] if y >= top else strip[:0]
         strip, top = np.empty((height, dataset.width, 3), np.uint8), y
         strip[: len(kept)] = kept
-        step = max(1, _READ_PIXELS // dataset.width)
-        for start in range(len(kept), height, step):
-            window = Window(0, y + start, dataset.width, min(step, height - start))
-            strip[start : start + step] = read_rgb(dataset, radiometry, window)
+        _fill(strip[len(kept) :], dataset, radiometry, 0, y + len(kept))
         yield from (strip[:, tile.x : tile.x + tile.width] for tile in row)
 
 
 def read_tiles(path: Path, tiles: Sequence[Tile], radiometry: Radiometry) -> Iterator[Pixels]:
     """Yield each tile's ``(H, W, 3)`` pixels, holding one row of tiles in memory."""
     with open_scene(path) as dataset:
-        for tile, pixels in zip(tiles, _strips(dataset, radiometry, tiles), strict=True):
+        for tile, pixels in zip(tiles, _windows(dataset, radiometry, tiles), strict=True):
             if tile.scale == 1:
                 yield pixels
                 continue

@@ -25,6 +25,8 @@ from obbstack.progress import Progress
 from obbstack.settings import Radiometry, Tiling
 from obbstack.table import Boxes
 
+MOST_WAITING = 32  # tiles of one scene that are cut but not yet written
+
 
 def _blanked(pixels: Pixels, tile: Tile, area: Any) -> Pixels:
     """Black out what lies outside the area, so that unlabelled ground is not taught as background."""
@@ -85,17 +87,24 @@ def write_tiles(
     own = {} if labels is None else dict(labels.by_scene())
     progress, lock = Progress("scenes tiled", len(scenes)), threading.Lock()
     with replacing(index) as new_index, replacing(pixels_beside(index)) as new_pixels:
-        with new_pixels.open("wb") as file, ThreadPoolExecutor(threads) as pool:
+        # Packing has its own threads, so that even a single huge scene is decoded and packed at once.
+        packers, pool = ThreadPoolExecutor(threads), ThreadPoolExecutor(threads)
+        with new_pixels.open("wb") as file, packers, pool:
+
+            def store(entry: dict[str, Any], pixels: Pixels) -> dict[str, Any]:
+                packed = pack(pixels)
+                with lock:
+                    entry |= {"offset": file.tell(), "length": len(packed)}
+                    file.write(packed)
+                return entry
 
             def cut(number: int, name: str) -> list[dict[str, Any]]:
-                entries = []
+                stored = []
                 for entry, pixels in scene_tiles(scenes[name], tiling, radiometry, own.get(name)):
-                    packed = pack(pixels)
-                    with lock:
-                        entry |= {"scene": number, "offset": file.tell(), "length": len(packed)}
-                        file.write(packed)
-                    entries.append(entry)
-                return entries
+                    stored.append(packers.submit(store, entry | {"scene": number}, pixels))
+                    if len(stored) > MOST_WAITING:
+                        stored[-MOST_WAITING].result()
+                return [each.result() for each in stored]
 
             everything = []
             for done, entries in enumerate(pool.map(cut, range(len(scenes)), scenes), 1):

@@ -122,7 +122,7 @@ class Figures:
         names: Sequence[str],
         axes: tuple[str, str] = ("", ""),
     ) -> None:
-        side = max(3.6, 1.8 + 0.36 * len(names))
+        side = max(2.8, 1.8 + 0.36 * len(names))
         with self._panels(name, 1, (side + 0.4, side)) as (panel,):
             panel.pcolormesh(shade, cmap="Blues", vmin=0, vmax=1)
             for (row, column), text in np.ndenumerate(values):
@@ -135,7 +135,7 @@ class Figures:
                         ha="center",
                         va="center",
                         color=colour,
-                        size=7,
+                        size=8,
                     )
             ticks = np.arange(len(names)) + 0.5
             panel.set_xticks(ticks, names, rotation=45, ha="right")

@@ -133,7 +133,7 @@ def worst_errors(
                 k,
                 {LABELS: found.labels, fused: alarms.take(np.array([k]))},
                 f" {alarms.score[k]:.2f}, {KINDS[found.kind[row]]}",
-                "Every member is sure: a missing label?" * int(unanimous[k]),
+                "Missing label?" * int(unanimous[k]),
             )
             for k, row in enumerate(false)
         ],
@@ -143,7 +143,7 @@ def worst_errors(
                 k,
                 {LABELS: missed.take(np.array([k])), fused: found.boxes.take(found.sure)},
                 "",
-                "No member sees anything: a wrong label?" * int(unseen[k]),
+                "Wrong label?" * int(unseen[k]),
             )
             for k in range(len(missed))
         ],
