@@ -19,12 +19,14 @@ from support import (
 
 import obbstack
 from obbstack import InputError, jobs
+from obbstack.ensemble import batching
 from obbstack.ensemble.analyses import analyse
 from obbstack.ensemble.cutoffs import fit_cutoffs, for_map
+from obbstack.ensemble.folds import thinned
 from obbstack.ensemble.linear import logistic, sigmoid, solve
 from obbstack.ensemble.model import Model
 from obbstack.ensemble.pool import make_pool
-from obbstack.ensemble.selection import METHODS
+from obbstack.ensemble.selection import METHODS, member_scores
 from obbstack.ensemble.targets import verdicts
 from obbstack.formats.writing import write
 from obbstack.table import concatenate
@@ -157,6 +159,22 @@ def test_fusion_ignores_corner_order_and_map_sized_offsets(method):
     np.testing.assert_allclose(
         np.sort(other.corners - offset, 1), np.sort(plain.corners, 1), atol=1e-3
     )
+
+
+@pytest.mark.parametrize(("method", "scenes"), [("obbstacking", 1), ("obbstacking", 30), ("context", 30)])
+def test_fusing_in_batches_or_strips_changes_nothing(method, scenes, monkeypatch):
+    labels, members = world(0, scenes, 600 // scenes)
+    model = jobs.fit(labels, members, method)
+    whole = rows_of(jobs.fuse(members, model))
+    monkeypatch.setattr(batching, "BOXES_AT_ONCE", 500)
+    assert rows_of(jobs.fuse(members, model)) == whole
+
+
+def test_a_thinned_scene_keeps_boxes_and_labels_together():
+    labels, members = world(0, scenes=1, per_scene=2000)
+    pool, kept = thinned(make_pool(members), labels, 4000)
+    assert 3000 < len(pool.boxes) < 6000
+    assert member_scores(pool, kept)["a"][0] == pytest.approx(ap(labels, members["a"], "ap50"), abs=0.05)
 
 
 def test_context_removes_systematic_box_errors_and_beats_obbstacking_on_new_scenes():

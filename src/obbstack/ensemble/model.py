@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from obbstack.ensemble import baselines
+from obbstack.ensemble.batching import in_batches
 from obbstack.ensemble.context import fit_context, fuse_context
 from obbstack.ensemble.folds import thinned
 from obbstack.ensemble.linear import apply_curve, sigmoid
 from obbstack.ensemble.pool import Pool
 from obbstack.ensemble.stacking import fit_stacking, fuse_stacking
 from obbstack.errors import InputError, suggest
-from obbstack.table import Boxes, concatenate
+from obbstack.table import Boxes
 
 VERSION = 1
 FUSERS: dict[str, Callable[[Pool, Mapping[str, Any]], Boxes]] = {
@@ -26,7 +27,6 @@ FUSERS: dict[str, Callable[[Pool, Mapping[str, Any]], Boxes]] = {
     "context": fuse_context,
 }
 MOST_BOXES_TO_FIT = 400_000  # for `context`; the paper's method uses every box
-BOXES_AT_ONCE = 400_000
 
 
 @dataclass(frozen=True)
@@ -56,14 +56,7 @@ class Model:
     def fuse(self, pool: Pool) -> Boxes:
         """Fuse members, which are matched by name."""
         self.require(pool.members)
-        if len(pool.boxes) <= 2 * BOXES_AT_ONCE:
-            return self._fuse(pool)
-        # Scenes are independent, and a few at a time keep the working arrays small.
-        batch = np.bincount(pool.boxes.scene).cumsum() // BOXES_AT_ONCE
-        if len(np.unique(batch)) == 1:
-            return self._fuse(pool)
-        parts = [self._fuse(pool.take(batch[pool.boxes.scene] == k)) for k in np.unique(batch)]
-        return concatenate(parts).recode(pool.boxes.scenes, pool.boxes.classes)
+        return in_batches(self._fuse, pool)
 
     def to_json(self) -> dict[str, Any]:
         return {"format": "obbstack-model", "version": VERSION, **asdict(self)}
