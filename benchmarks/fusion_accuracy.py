@@ -53,7 +53,8 @@ def main() -> None:
         )
         scores = 100 * np.array([area_metrics(labels, match(labels, boxes)) for boxes in fused])
         print(
-            f"{name:<28}first {scores[0].round(1)}  mean {scores.mean(0).round(1)}  spread {np.ptp(scores, axis=0).round(1)}"
+            f"{name:<28}first {scores[0].round(1)}  mean {scores.mean(0).round(1)}"
+            f"  spread {np.ptp(scores, axis=0).round(1)}"
         )
 
 

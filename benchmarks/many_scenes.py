@@ -48,7 +48,7 @@ def main() -> None:
         "batch": 64,
         "views": 1,
     }
-    toy |= {"scales": 1, "tile": 32, "overlap": 0, "max_detections": 1}
+    toy |= {"scales": 1, "tile": 32, "overlap": 0, "max_detections": 1, "align_to_labels": False}
     folders = {
         kind: {split: f"{split}/{kind}" for split in ("train", "val", "test")}
         for kind in ("images", "labels")

@@ -29,7 +29,7 @@ def write_mosaic(path: Path, east: float, images: dict[str, Path], labels: Boxes
     """Lay images in rows with nodata between them. Return their labels in the mosaic's pixels."""
     canvas, corners, x, y, bottom = np.zeros((4 * WIDTH, WIDTH), np.uint16), [], 0, 0, 0
     labels = labels.recode(images)
-    for k, file in enumerate(images.values()):
+    for file in images.values():
         pixels = np.asarray(Image.open(file).convert("L"), np.uint16)
         if x + pixels.shape[1] > WIDTH:
             x, y = 0, bottom + GAP

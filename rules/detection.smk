@@ -20,11 +20,40 @@ rule detect_tiles:
         "../workflow_scripts/detect_tiles.py"
 
 
+def weights_to_align(wildcards):
+    splits = {fingerprint: split for split, fingerprint in plan.trained[wildcards.member].alignments.items()}
+    return plan.weights_file(wildcards.member, splits[wildcards.fingerprint])
+
+
+rule align_member:
+    """Measure one member's constant box error on some training tiles."""
+    input:
+        unpack(lambda wildcards: tiles_of(wildcards.member, "train")),
+        labels=ancient(plan.labels_file("train")) if plan.trained else [],
+        weights=weights_to_align,
+    output:
+        alignment="store/alignments/{member}/{fingerprint}.json",
+    log:
+        "logs/align_member/{member}/{fingerprint}.log",
+    params:
+        member=lambda wildcards: plan.trained[wildcards.member],
+    threads: lambda wildcards: threads_for(plan.trained[wildcards.member], plan, workflow)
+    resources:
+        gpu=lambda wildcards: min(plan.trained[wildcards.member].resources.gpu, 1),
+        mem_mb=lambda wildcards, attempt: memory_for(plan.trained[wildcards.member], attempt),
+        runtime=30,
+    conda:
+        "../envs/obbstack.yaml"
+    script:
+        "../workflow_scripts/align_member.py"
+
+
 rule merge_tiles:
     """Turn one member's boxes in tiles into boxes in scenes."""
     input:
         found=lambda wildcards: plan.found_files(wildcards.member, wildcards.split),
         tiles=lambda wildcards: plan.tiles_file(wildcards.member, wildcards.split),
+        alignment=lambda wildcards: plan.alignment_file(wildcards.member, wildcards.split),
     output:
         detections="members/{member}/{split}.parquet",
     log:

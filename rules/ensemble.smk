@@ -80,6 +80,7 @@ rule bundle_run:
         val_labels=plan.labels_file("val"),
         model=rules.fit_ensemble.output.model,
         weights=[plan.weights_file(member) for member in plan.trained],
+        alignments=[file for member in plan.trained for file in plan.alignment_file(member)],
     output:
         bundle="bundle/bundle.json",
         weights=expand("bundle/{member}.safetensors", member=plan.trained),

@@ -15,7 +15,14 @@ from obbstack.formats import parquet
 
 REPOSITORY = Path(__file__).parent.parent
 PRODUCT = ("Snakefile", "rules", "workflow_scripts", "config", "envs", "profiles", "src")
-TOY = {"model": "toy:Blobs", "size": "small", "pretrained": False, "epochs": 2, "views": 1}
+TOY = {
+    "model": "toy:Blobs",
+    "size": "small",
+    "pretrained": False,
+    "epochs": 2,
+    "views": 1,
+    "align_to_labels": False,
+}
 DATASET = {
     "images": "data/images",
     "labels": "data/labelTxt",

@@ -20,6 +20,7 @@ from support import (
 import obbstack
 from obbstack import InputError, jobs
 from obbstack.ensemble import batching
+from obbstack.ensemble.alignment import aligned, measure_alignment
 from obbstack.ensemble.analyses import analyse
 from obbstack.ensemble.cutoffs import fit_cutoffs, for_map
 from obbstack.ensemble.folds import thinned
@@ -161,7 +162,9 @@ def test_fusion_ignores_corner_order_and_map_sized_offsets(method):
     )
 
 
-@pytest.mark.parametrize(("method", "scenes"), [("obbstacking", 1), ("obbstacking", 30), ("context", 30)])
+@pytest.mark.parametrize(
+    ("method", "scenes"), [("obbstacking", 1), ("obbstacking", 30), ("context", 30)]
+)
 def test_fusing_in_batches_or_strips_changes_nothing(method, scenes, monkeypatch):
     labels, members = world(0, scenes, 600 // scenes)
     model = jobs.fit(labels, members, method)
@@ -174,7 +177,9 @@ def test_a_thinned_scene_keeps_boxes_and_labels_together():
     labels, members = world(0, scenes=1, per_scene=2000)
     pool, kept = thinned(make_pool(members), labels, 4000)
     assert 3000 < len(pool.boxes) < 6000
-    assert member_scores(pool, kept)["a"][0] == pytest.approx(ap(labels, members["a"], "ap50"), abs=0.05)
+    assert member_scores(pool, kept)["a"][0] == pytest.approx(
+        ap(labels, members["a"], "ap50"), abs=0.05
+    )
 
 
 def test_context_removes_systematic_box_errors_and_beats_obbstacking_on_new_scenes():
@@ -185,6 +190,15 @@ def test_context_removes_systematic_box_errors_and_beats_obbstacking_on_new_scen
         for m in ("obbstacking", "context", "auto")
     }
     assert scores["auto"] == scores["context"] > scores["obbstacking"] + 0.15
+
+
+def test_alignment_recovers_a_constant_shift_and_size_error():
+    labels, members = world(0, a={"grow": 1.1, "shift": 0.75, "noise": 0.03})
+    alignment = measure_alignment(members["a"], labels)
+    assert alignment["shift"] == pytest.approx([-0.75, -0.75], abs=0.1)
+    assert alignment["ratios"]["ship"] == pytest.approx([1 / 1.1] * 2, abs=0.01)
+    assert ap(labels, aligned(members["a"], alignment)) > ap(labels, members["a"]) + 0.1
+    assert measure_alignment(members["a"], labels.recode(["s000"])) is None
 
 
 def test_context_copes_with_flat_boxes_and_extreme_scores():

@@ -125,7 +125,7 @@ def test_the_demo_finishes_on_slurm_and_a_cancelled_training_resumes(tmp_path):
         )
         for job in jobs
     }
-    assert {rule for rule, gpu in asked if gpu} == {"train_member", "detect_tiles"}
+    assert {rule for rule, gpu in asked if gpu} == {"train_member", "align_member", "detect_tiles"}
     assert {rule for rule, gpu in asked if not gpu} >= {
         "tile_scenes",
         "merge_tiles",

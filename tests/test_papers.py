@@ -153,6 +153,7 @@ def shrunk(paper, project):
             "epochs": 1,
             "batch": 4,
         }
+        own["align_to_labels"] = False
         if name == "swin18":
             own |= {"epochs": 3, "keep_epochs": [1, 2], "batch": 16}
         project.config["members"][name] = (

@@ -20,9 +20,8 @@ def merging(*members):
 
 
 def detecting(*members):
-    return {f"detect_tiles {m} {split}" for m in members for split in ("val", "test")} | merging(
-        *members
-    )
+    jobs = {f"detect_tiles {m} {split}" for m in members for split in ("val", "test")}
+    return jobs | merging(*members) | ({"align_member b"} if "b" in members else set())
 
 
 def training(*members):
@@ -36,6 +35,7 @@ def finished(tmp_path_factory):
         "model": "bbavectors",
         "backbone": "resnet10t",
         "epochs": 1,
+        "align_to_labels": True,
     }
     project.run()
     return project

@@ -23,13 +23,19 @@ VERSIONS = sorted((REPOSITORY / "tests/stored").iterdir())
 def assert_same(found, expected, tolerance):
     found, expected = rows_of(found), rows_of(expected)
     assert [row[:2] for row in found] == [row[:2] for row in expected] != []
-    np.testing.assert_allclose([row[2:] for row in found], [row[2:] for row in expected], atol=tolerance)
+    np.testing.assert_allclose(
+        [row[2:] for row in found], [row[2:] for row in expected], atol=tolerance
+    )
 
 
 @pytest.mark.parametrize("folder", VERSIONS, ids=lambda path: path.name)
 def test_stored_detections_and_models_give_their_stored_result(folder):
     members = {name: parquet.load(folder / f"{name}.parquet") for name in "ab"}
-    assert (members["a"].listed, members["a"].scenes[-1], members["a"].trained_on) == (True, "unused", {"t"})
+    assert (members["a"].listed, members["a"].scenes[-1], members["a"].trained_on) == (
+        True,
+        "unused",
+        {"t"},
+    )
     for method in ("obbstacking", "calibrated-nms", "context"):
         model = Model.from_json(json.loads((folder / f"{method}.json").read_text()), method)
         assert_same(jobs.fuse(members, model), parquet.load(folder / f"{method}.parquet"), 1e-5)
@@ -39,7 +45,9 @@ def test_stored_detections_and_models_give_their_stored_result(folder):
 def test_a_stored_bundle_predicts_its_stored_result(folder, tmp_path, monkeypatch):
     monkeypatch.setattr("obbstack.training.devices.has_bfloat16", lambda _: False)
     draw_scene(np.random.default_rng(0), 64)[0].save(tmp_path / "s.png")
-    found = Bundle(folder / "bundle", torch.device("cpu")).predict({"s": tmp_path / "s.png"}, everything=True)
+    found = Bundle(folder / "bundle", torch.device("cpu")).predict(
+        {"s": tmp_path / "s.png"}, everything=True
+    )
     assert_same(found, parquet.load(folder / "predicted.parquet"), 1e-3)
 
 

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import numpy as np
+
 from obbstack.formats import parquet
 from obbstack.imagery.store import TileStore
 from obbstack.settings import Inference
@@ -13,11 +15,10 @@ from obbstack.workflow.job import Job, run
 
 def main(job: Job) -> None:
     member, tiles = job.params.member, TileStore(Path(job.input.tiles[0]))
+    shards = np.array_split(np.arange(len(tiles)), member.shards(job.wildcards.split))
     with claim_devices(member.device, job.threads, 1, member.deterministic) as (device,):
         detector = Member(*load_weights(Path(job.input.weights)), member.group(Inference), device)
-        found = detector.detect_stored(
-            tiles, int(job.wildcards.shard), member.shards(job.wildcards.split)
-        )
+        found = detector.detect_stored(tiles, shards[int(job.wildcards.shard)])
     parquet.save(found, job.output.found)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from obbstack.ensemble.alignment import aligned
 from obbstack.ensemble.cutoffs import for_map
 from obbstack.ensemble.model import Model
 from obbstack.ensemble.pool import make_pool
@@ -61,6 +62,7 @@ class Bundle:
                 )
                 for name, own in settings.items()
             }
+            self.alignments = {name: own["alignment"] for name, own in settings.items()}
         self.fingerprint = digest(content, [_stamp(file) for file in weights.values()])
 
     def _detect(self, name: str, path: Path) -> Boxes:
@@ -69,7 +71,10 @@ class Bundle:
             round(read_ground(path).resolution / self.resolution, 3) if self.resolution else 1.0,
         )
         found = {
-            member: detector.detect_scene(name, scene, tiling, self.radiometry, merging)
+            member: aligned(
+                detector.detect_scene(name, scene, tiling, self.radiometry, merging),
+                self.alignments[member],
+            )
             for member, (detector, tiling, merging) in self.members.items()
         }
         return replace(self.model.fuse(make_pool(found, [name], self.model.classes)), listed=True)

@@ -41,6 +41,7 @@ _SMALL = {
     "box_voting": True,
     "views": 4,
     "merge_iou": 0.2,
+    "align_to_labels": True,
 }
 _PAPER_RCNN = {"frozen_stages": 2, "frozen_norms": True}
 _SMALL_RCNN = {

@@ -151,6 +151,9 @@ class Inference:
 @dataclass(frozen=True)
 class Merging:
     merge_iou: float = setting(0.1, "NMS over a whole scene.", ge=0, le=1)
+    align_to_labels: bool = setting(
+        False, "Remove the constant shift and size error that the member shows on training scenes."
+    )
     mend_seams: bool = setting(
         True, "Prefer whole objects to pieces cut by a tile's edge, and join such pieces."
     )

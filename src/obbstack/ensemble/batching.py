@@ -32,5 +32,7 @@ def in_batches(fuse: Fuse, pool: Pool) -> Boxes:
     huge = counts > 2 * BOXES_AT_ONCE
     batch = np.where(huge, -1, (counts * ~huge).cumsum() // BOXES_AT_ONCE)
     parts = [fuse(pool.take(batch[pool.boxes.scene] == k)) for k in np.unique(batch[~huge])]
-    parts += [part for scene in np.flatnonzero(huge).tolist() for part in _by_strips(fuse, pool, scene)]
+    parts += [
+        part for scene in np.flatnonzero(huge).tolist() for part in _by_strips(fuse, pool, scene)
+    ]
     return concatenate(parts).recode(pool.boxes.scenes, pool.boxes.classes)

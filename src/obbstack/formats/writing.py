@@ -76,11 +76,7 @@ def spare(path: Path, inputs: Iterable[Path]) -> None:
         return
     with path.open("rb") as file:
         head = file.read(1 << 20)
-    if head.startswith(b"PAR1"):
-        ours = _module("parquet").is_ours(path)
-    else:
-        ours = bool(_SIGNATURES.search(head))
-    if not ours:
+    if not (_module("parquet").is_ours(path) if head[:4] == b"PAR1" else _SIGNATURES.search(head)):
         raise InputError(
             f"{path}: exists and was not written by obbstack; remove it or choose another name"
         )

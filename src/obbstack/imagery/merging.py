@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from obbstack.arrays import Floats, Ints, Mask
 from obbstack.geometry.neighbours import overlapping_pairs, suppress
+from obbstack.imagery.store import PLACE, TileStore
 from obbstack.settings import Merging
 from obbstack.table import Boxes
 
@@ -79,3 +80,10 @@ def merge_tiles(found: Boxes, place: Mapping[str, NDArray[Any]], settings: Mergi
         high = (end < scene_end) & (boxes.corners.max(1) > end - EDGE / scale)
         boxes = _mend_seams(boxes, np.hstack([origin, end]).astype(np.float64), (low | high).any(1))
     return boxes.take(suppress(boxes.corners, boxes.score, boxes.group, settings.merge_iou))
+
+
+def merge_stored(found: Boxes, store: TileStore, settings: Merging) -> Boxes:
+    """Merge boxes whose ``tile`` column numbers the store's tiles."""
+    return merge_tiles(
+        found, {key: store.index[key][found.columns["tile"]] for key in PLACE}, settings
+    )

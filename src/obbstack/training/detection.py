@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from obbstack.arrays import Ints
 from obbstack.detectors.base import Detector
 from obbstack.imagery.merging import merge_tiles
 from obbstack.imagery.radiometry import Pixels
@@ -42,9 +43,8 @@ class Member:
             self.predictor([tile])
         return len(pixels) / (time.perf_counter() - started)
 
-    def detect_stored(self, store: TileStore, shard: int = 0, shards: int = 1) -> Boxes:
-        """Return boxes in tile pixels, with a ``tile`` column, from one run of the store's tiles."""
-        numbers = np.array_split(np.arange(len(store)), shards)[shard]
+    def detect_stored(self, store: TileStore, numbers: Ints) -> Boxes:
+        """Return boxes in tile pixels, with a ``tile`` column, from some of the store's tiles."""
 
         def pixels() -> Iterator[Pixels]:
             progress, pending = Progress("tiles", len(numbers)), deque[Future[Pixels]]()

@@ -4,11 +4,12 @@ import shutil
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from obbstack import jobs
 from obbstack.ensemble.cutoffs import fit_cutoffs
 from obbstack.ensemble.model import Model
-from obbstack.files import replacing, write_json
+from obbstack.files import read_json, replacing, write_json
 from obbstack.progress import log
 from obbstack.settings import Inference, Merging, Tiling
 from obbstack.table import Boxes
@@ -36,13 +37,16 @@ def write_bundle(
     for name, file in weights.items():
         with replacing(output.with_name(f"{name}.safetensors")) as temporary:
             shutil.copyfile(file, temporary)
-    settings = {
+    settings: dict[str, dict[str, Any]] = {
         name: {
             group.__name__.lower(): vars(member.group(group))
             for group in (Tiling, Inference, Merging)
         }
         for name, member in plan.trained.items()
     }
+    for name, own in settings.items():
+        files = [output.parent.parent / file for file in plan.alignment_file(name)]
+        own["alignment"] = read_json(files[0]) if files else None
     content = {"format": "obbstack-bundle", "version": VERSION, "resolution": plan.resolution}
     content |= {
         "radiometry": asdict(plan.data.radiometry),

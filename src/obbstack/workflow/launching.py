@@ -162,6 +162,7 @@ def unused(out: Path) -> list[Path]:
                 for file in (plan.weights_file(name, s), plan.found_files(name, s)[0])
             )
         ]
+        files += plan.alignment_file(name, "val") + plan.alignment_file(name, "test")
     used = {(out / file).with_suffix("") for file in files} | {
         out / "store/surveys" / plan.data.folder.name
     }
@@ -170,6 +171,7 @@ def unused(out: Path) -> list[Path]:
         "labels/*/*",
         "tiles/*/*",
         "backbones/*",
+        "alignments/*/*",
         "weights/*/*",
         "found/*/*/*",
         "surveys/*/",

@@ -55,6 +55,7 @@ class TrainedPlan:
     merged: dict[str, str]
     tile_counts: dict[str, int]
     trainings: dict[str, str]  # the fingerprint of the weights that detect in each split
+    alignments: dict[str, str]  # likewise; empty if the member is not aligned
     deterministic: bool
     checkpoint: Checkpoint | None = None  # for a member that is another's earlier epoch
 
@@ -145,6 +146,10 @@ class Plan:
             else []
         )
 
+    def alignment_file(self, member: str, split: str = "test") -> list[str]:
+        alignments = self.trained[member].alignments
+        return [f"store/alignments/{member}/{alignments[split]}.json"] if alignments else []
+
     def found_files(self, member: str, split: str) -> list[str]:
         own = self.trained[member]
         return [
@@ -208,8 +213,14 @@ def _plan_trained(
         "test": digest(basis, tiles[LEARNED_VAL]) if config.retrain_with_val else digest(basis),
     }
     detection = {split: digest(trainings[split], detecting, tiles[split]) for split in SCORED}
+    aligning = [detecting, code_digest("align_member")]
+    alignments = {
+        split: digest(trainings[split], aligning) for split in SCORED if merging.align_to_labels
+    }
     merged = {
-        split: digest(detection[split], asdict(merging), code_digest("merge_tiles"))
+        split: digest(
+            detection[split], alignments.get(split), asdict(merging), code_digest("merge_tiles")
+        )
         for split in SCORED
     }
     device = (
@@ -220,16 +231,18 @@ def _plan_trained(
     resolved = {key.name: getattr(group, key.name) for group in groups for key in fields(group)}
     return TrainedPlan(
         member.model, member.size, resolved, pretrained, member.start_from, resources, device,
-        basis, tiles, detection, merged, counts, trainings, config.deterministic,
+        basis, tiles, detection, merged, counts, trainings, alignments, config.deterministic,
     )  # fmt: skip
 
 
 def _plan_checkpoint(member: Checkpoint, parent: TrainedPlan) -> TrainedPlan:
-    detection, merged = (
-        {split: digest(each[split], member.epoch) for split in SCORED}
-        for each in (parent.detection, parent.merged)
+    detection, merged, alignments = (
+        {split: digest(fingerprint, member.epoch) for split, fingerprint in each.items()}
+        for each in (parent.detection, parent.merged, parent.alignments)
     )
-    return replace(parent, detection=detection, merged=merged, checkpoint=member)
+    return replace(
+        parent, detection=detection, merged=merged, alignments=alignments, checkpoint=member
+    )
 
 
 def _plan_imported(
