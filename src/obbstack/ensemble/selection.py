@@ -16,7 +16,8 @@ from obbstack.evaluation.intervals import area_metrics, bootstrap
 from obbstack.evaluation.matching import match
 from obbstack.table import Boxes
 
-FUSIONS = ("nms", "wbf", "calibrated-nms", "obbstacking", "context")  # simplest first
+# Simplest first. Neither wbf nor nms learns anything, and wbf is the safer bet.
+FUSIONS = ("wbf", "nms", "calibrated-nms", "obbstacking", "context")
 METHODS = (*FUSIONS, "auto")
 CORRECTED = "best member, corrected"
 MOST_BOXES_TO_CHOOSE = 150_000
