@@ -6,7 +6,7 @@ from support import corners, random_boxes, same_shape, shapely_iou
 import obbstack
 from obbstack.geometry.averaging import average_rectangles
 from obbstack.geometry.moments import equivalent_rectangles
-from obbstack.geometry.neighbours import leaders, overlapping_pairs
+from obbstack.geometry.neighbours import _by_falling, leaders, overlapping_pairs
 from obbstack.geometry.overlap import areas, paired_iou
 from obbstack.geometry.rectangles import to_corners, to_rectangles, untangle
 
@@ -166,6 +166,15 @@ def test_clusters_equal_the_obvious_greedy_pass(seed, members):
                     expected[j] = i
                     taken.add(member[j] if members else None)
     np.testing.assert_array_equal(leaders(points, score, group, 0.2, member)[0], expected)
+
+
+def test_many_boxes_are_visited_by_falling_score_then_by_row():
+    score = np.random.default_rng(0).choice(
+        [-7.5, -1e-9, -0.0, 0, 1e-300, 0.3, 0.3 + 1e-16, 12], 999
+    )
+    np.testing.assert_array_equal(
+        _by_falling(score, np.arange(999)), np.argsort(-score, kind="stable")
+    )
 
 
 def test_nms_judges_true_overlap_within_each_label():

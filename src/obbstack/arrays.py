@@ -16,3 +16,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def compiled(function: Function) -> Function:
     """Compile a loop on first use and keep the machine code on disk."""
     return cast(Function, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+
+
+def inner(function: Function) -> Function:
+    """Compile a helper that allocates nothing. Counting references to its arrays is costly."""
+    return cast(Function, numba.njit(cache=True, error_model="numpy", _nrt=False)(function))

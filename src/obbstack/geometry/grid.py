@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from obbstack.arrays import Floats, Ints, compiled
+from obbstack.arrays import Floats, Ints, compiled, inner
 from obbstack.geometry.overlap import signed_area
 
 
@@ -35,14 +35,20 @@ def bounds_of(corners: Floats, rows: Ints) -> Floats:
     return bounds
 
 
-@compiled
+@inner
 def _cover(
-    bounds: Floats, i: int, per_unit: float, stride: int, buckets: int
+    bounds: Floats, i: int, min_iou: float, per_unit: float, stride: int, buckets: int
 ) -> tuple[int, int, int]:
-    """Return the first bucket under a box, and the rows and columns of cells that it covers."""
-    left, top = np.floor(bounds[i, 0] * per_unit), np.floor(bounds[i, 1] * per_unit)
-    columns = np.floor(bounds[i, 2] * per_unit) - left + 1
-    rows = np.floor(bounds[i, 3] * per_unit) - top + 1
+    """Return the first bucket under a box, and the rows and columns of cells that it covers.
+
+    A partner above ``min_iou`` must reach some way inside, so the rim need not be searched.
+    """
+    width, height = bounds[i, 2] - bounds[i, 0], bounds[i, 3] - bounds[i, 1]
+    rim = min(0.999 * min_iou * bounds[i, 4] / (width * height + 1e-300), 0.499)
+    left = np.floor((bounds[i, 0] + rim * width) * per_unit)
+    top = np.floor((bounds[i, 1] + rim * height) * per_unit)
+    columns = np.floor((bounds[i, 2] - rim * width) * per_unit) - left + 1
+    rows = np.floor((bounds[i, 3] - rim * height) * per_unit) - top + 1
     if not rows * columns < buckets:
         return 0, 1, buckets
     return int(top) * stride + int(left), int(rows), int(columns)
@@ -61,14 +67,14 @@ def build_grid(bounds: Floats) -> Grid:
     total = 0.0
     for size in sizes:
         total += min(size, giant) ** 2
-    per_unit = 1 / (1.5 * math.sqrt(total / count)) if total > 0 else 1.0
+    per_unit = math.sqrt(count / total) / 1.25 if total > 0 else 1.0
     buckets = 1
     while buckets < 2 * count:
         buckets *= 2
     stride = int(min((bounds[:, 2].max() - bounds[:, 0].min()) * per_unit + 1, 0.382 * buckets)) | 1
     homes, firsts = np.empty(count, np.int64), np.zeros(buckets + 1, np.int64)
     for i in range(count):
-        homes[i] = _cover(bounds, i, per_unit, stride, buckets)[0] & (buckets - 1)
+        homes[i] = _cover(bounds, i, 0.0, per_unit, stride, buckets)[0] & (buckets - 1)
         firsts[homes[i] + 1] += 1
     firsts, ids, packed = np.cumsum(firsts), np.empty(count, np.int64), np.empty_like(bounds)
     for i, home in enumerate(homes):
@@ -79,7 +85,7 @@ def build_grid(bounds: Floats) -> Grid:
     starts, items = np.zeros(buckets + 2, np.int32), np.empty(0, np.int32)
     for filling in range(2):  # count each bucket's entries, then place them
         for i in range(count):
-            first, rows, columns = _cover(packed, i, per_unit, stride, buckets)
+            first, rows, columns = _cover(packed, i, 0.0, per_unit, stride, buckets)
             for row in range(rows):
                 for column in range(columns):
                     bucket = (first + row * stride + column) & (buckets - 1)
@@ -92,7 +98,7 @@ def build_grid(bounds: Floats) -> Grid:
     return Grid(packed, ids, starts, items, np.full(count, -1, np.int32), per_unit, stride)
 
 
-@compiled
+@inner
 def candidates(grid: Grid, queries: Floats, i: int, min_iou: float, found: Ints) -> int:
     """Put in ``found`` the boxes whose IoU with query ``i`` could exceed ``min_iou``; count them.
 
@@ -102,7 +108,7 @@ def candidates(grid: Grid, queries: Floats, i: int, min_iou: float, found: Ints)
     buckets, count = len(starts) - 2, 0
     left, top, right, bottom = queries[i, 0], queries[i, 1], queries[i, 2], queries[i, 3]
     area = queries[i, 4]
-    first, rows, columns = _cover(queries, i, per_unit, stride, buckets)
+    first, rows, columns = _cover(queries, i, min_iou, per_unit, stride, buckets)
     for row in range(rows):
         for column in range(columns):
             bucket = (first + row * stride + column) & (buckets - 1)

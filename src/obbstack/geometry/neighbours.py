@@ -59,6 +59,27 @@ def overlapping_pairs(
 
 
 @compiled
+def _by_falling(score: Floats, rows: Ints) -> Ints:
+    """Order rows by falling score, keeping ties in order: a radix sort, unless they are few."""
+    if len(rows) < 256:
+        return rows[np.argsort(-score[rows], kind="mergesort")]
+    bits = (score[rows] + 0.0).view(np.int64)
+    keys = bits ^ (~(bits >> 63) & np.iinfo(np.int64).max)  # as unsigned, these fall as scores rise
+    other_keys, other_rows, rows = np.empty_like(keys), np.empty_like(rows), rows.copy()
+    for shift in range(0, 64, 8):
+        starts = np.zeros(257, np.int64)
+        for key in keys:
+            starts[(key >> shift & 255) + 1] += 1
+        starts = np.cumsum(starts)
+        for k, key in enumerate(keys):
+            slot = starts[key >> shift & 255]
+            other_keys[slot], other_rows[slot] = key, rows[k]
+            starts[key >> shift & 255] += 1
+        keys, rows, other_keys, other_rows = other_keys, other_rows, keys, rows
+    return rows
+
+
+@compiled
 def _leaders(
     corners: Floats, score: Floats, member: Ints, order: Ints, starts: Ints, min_iou: float
 ) -> tuple[Ints, Floats]:
@@ -66,8 +87,7 @@ def _leaders(
     scratch, found = np.empty(SCRATCH), np.empty(len(corners) + 1, np.int64)
     joined = np.full(member.max() + 1 if len(member) else 0, -1, np.int64)
     for run in range(len(starts) - 1):
-        rows = order[starts[run] : starts[run + 1]]
-        rows = rows[np.argsort(-score[rows], kind="mergesort")]
+        rows = _by_falling(score, order[starts[run] : starts[run + 1]])
         bounds = bounds_of(corners, rows)
         grid = build_grid(bounds)
         for a, i in enumerate(rows):
@@ -77,7 +97,7 @@ def _leaders(
             for slot in range(candidates(grid, bounds, a, min_iou, found)):
                 b = found[slot]
                 j, rival = rows[b], -1
-                if leader[j] >= 0:
+                if b <= a or leader[j] >= 0:
                     continue
                 if len(member):
                     rival = joined[member[j]]

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from obbstack.arrays import Floats, compiled
+from obbstack.arrays import Floats, compiled, inner
 
 SCRATCH = (2, 24, 2)  # two outlines; four cuts of a concave quadrilateral leave at most 19 corners
 
 
-@compiled
+@inner
 def signed_area(corners: Floats, i: int) -> float:
     """Half the cross product of the diagonals, which keeps its digits at map coordinates."""
     ax, ay = corners[i, 2, 0] - corners[i, 0, 0], corners[i, 2, 1] - corners[i, 0, 1]
@@ -23,7 +23,7 @@ def areas(corners: Floats) -> Floats:
     return result
 
 
-@compiled
+@inner
 def _clipped_area(
     subject: Floats, i: int, window: Floats, j: int, first: int, sides: int, scratch: Floats
 ) -> float:
@@ -63,7 +63,7 @@ def _clipped_area(
     return abs(total) / 2
 
 
-@compiled
+@inner
 def intersection(first: Floats, i: int, second: Floats, j: int, scratch: Floats) -> float:
     """Area shared by ``first[i]`` and ``second[j]``; ``scratch`` has the shape ``SCRATCH``."""
     area = signed_area(second, j)
