@@ -1,4 +1,4 @@
-"""Starting whole runs on a private copy of the product, whose sources a test may edit."""
+"""Starting whole runs, as a user would."""
 
 import os
 import re
@@ -39,13 +39,15 @@ class Project:
             "device": "cpu",
         }
 
-    def create(self):
+    def create(self, own_code=False):
+        """With ``own_code`` the project gets a copy of the product to edit, and numba compiles anew."""
         draw_dataset(self.folder / "data", 8, 6, 4, 96)
         self.code.mkdir()
-        for name in PRODUCT:
+        for name in PRODUCT if own_code else ():
             (shutil.copytree if (REPOSITORY / name).is_dir() else shutil.copy2)(
                 REPOSITORY / name, self.code / name
             )
+        (self.code / "src").mkdir(exist_ok=True)
         shutil.copy(REPOSITORY / "tests/toy.py", self.code / "src")
         return self
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 import time
@@ -17,7 +16,6 @@ def test_a_wheel_runs_the_workflow_from_any_directory(tmp_path):
     build = [sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path / "dist", REPOSITORY]
     subprocess.run(build, check=True, capture_output=True)
     project = Project(tmp_path / "my project").create()
-    shutil.rmtree(project.code)
     install = [
         sys.executable,
         "-m",
@@ -29,7 +27,6 @@ def test_a_wheel_runs_the_workflow_from_any_directory(tmp_path):
         project.code / "src",
     ]
     subprocess.run([*install, *tmp_path.glob("dist/*.whl")], check=True, capture_output=True)
-    shutil.copy(REPOSITORY / "tests/toy.py", project.code / "src")
     project.config["members"] = {"a": TOY}
     project.run()
     where = [sys.executable, "-c", "from obbstack.workflow import ROOT; print(ROOT)"]

@@ -30,7 +30,7 @@ def training(*members):
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("finished")).create()
+    project = Project(tmp_path_factory.mktemp("finished")).create(own_code=True)
     project.config["members"]["b"] = TOY | {
         "model": "bbavectors",
         "backbone": "resnet10t",
