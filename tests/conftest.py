@@ -26,3 +26,20 @@ def cli(capsys):
         return err if fails else out
 
     return run
+
+
+def pytest_sessionstart(session):
+    """Compile the loops once, before parallel workers and their jobs would each do it."""
+    if getattr(session.config.option, "numprocesses", None) and not hasattr(
+        session.config, "workerinput"
+    ):
+        from support import simulated_labels, simulated_member
+
+        from obbstack import jobs
+        from obbstack.formats.options import Options
+        from obbstack.formats.rows import checked
+        from obbstack.geometry.overlap import areas
+
+        boxes, labels = simulated_labels(scenes=10)
+        areas(checked(labels, str, Options()).corners)
+        jobs.fit(labels, {str(seed): simulated_member(boxes, labels, seed) for seed in range(2)})
