@@ -32,12 +32,12 @@ def _average_precision(outcome: Outcomes, scene: Ints, repeats: Floats, objects:
         for k in range(hits, 0, -1):
             # The products k * 0.1 are the devkit's own: a recall of exactly 3/10 misses its level.
             while level * 0.1 > found[k] / objects:
-                result[t, 0] += highest / 11
+                result[t, 0] += highest
                 level -= 1
             highest = max(highest, precision[k])
-            result[t, 1] += highest * (found[k] - found[k - 1]) / objects
-        result[t, 0] += highest * (level + 1) / 11
-    return result
+            result[t, 1] += highest * (found[k] - found[k - 1])
+        result[t, 0] += highest * (level + 1)
+    return result / np.array([11, objects])  # divided last, so that a perfect score is exactly 1
 
 
 def average_precision(labels: Boxes, matches: Matches, repeats: Floats | None = None) -> Floats:

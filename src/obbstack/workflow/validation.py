@@ -12,7 +12,7 @@ from obbstack.workflow.plan import TrainedPlan
 from obbstack.workflow.scene_lists import read_scenes
 from obbstack.workflow.survey import Survey
 
-TILES_TO_SHOW = 48
+PIXELS_TO_SHOW = 8_000_000
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,8 @@ class Validation:
             names = [
                 labels.scenes[k] for k in sorted(set(labels.scene[~labels.difficult].tolist()))
             ]
-            count = max(1, TILES_TO_SHOW * val.scenes // max(member.tile_counts["val"], 1))
+            pixels = member.tile_counts["val"] * member.settings["tile"] ** 2
+            count = max(1, PIXELS_TO_SHOW * val.scenes // max(pixels, 1))
             labels = labels.recode(names[:: -(-len(names) // count)])
         device = next(detector.parameters()).device
         running = Member(detector, self.classes, replace(member.group(Inference), views=1), device)
