@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-slow lint
 
 install: .venv/installed
 
@@ -15,7 +15,10 @@ demo: install
 	$(BIN)/obbstack demo
 
 test: install
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup -m "not slow"
+
+test-slow: install
+	$(BIN)/pytest --numprocesses auto --maxprocesses 3 -m slow
 
 lint: install
 	$(BIN)/ruff check .

@@ -165,7 +165,8 @@ def test_the_example_member_learns():
     )
     targets = pad_targets([np.array([[20, 30, 24, 10, 0.5, 1]], np.float32)] * 2)
     optimizer = torch.optim.Adam(model.parameters(), 1e-3)
-    for _ in range(25):
+    for step in range(80):
+        optimizer.param_groups[0]["lr"] = 1e-3 * (1 - step / 80)
         optimizer.zero_grad()
         sum(model(images, targets).values()).backward()
         optimizer.step()

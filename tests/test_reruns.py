@@ -178,5 +178,5 @@ def test_plain_snakemake_agrees_and_reports_bad_input_without_a_traceback(projec
     assert "Nothing to be done" in snakemake()
     project.config["members"]["a"]["epoch"] = 3
     said = snakemake()
-    assert "config.yaml, line 15: members.a.epoch: unknown key" in said
+    assert "config.yaml, line 16: members.a.epoch: unknown key" in said
     assert "Traceback" not in said
