@@ -20,4 +20,5 @@ def compiled(function: Function) -> Function:
 
 def inner(function: Function) -> Function:
     """Compile a helper that allocates nothing. Counting references to its arrays is costly."""
-    return cast(Function, numba.njit(cache=True, error_model="numpy", _nrt=False)(function))
+    options: dict[str, Any] = {"cache": True, "error_model": "numpy", "_nrt": False}
+    return cast(Function, numba.njit(**options)(function))
