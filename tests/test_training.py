@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import timm
 import torch
 from PIL import Image, ImageDraw
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support import same_shape, table
 
 from obbstack import ObbstackError
@@ -324,3 +325,17 @@ def test_jobs_take_separate_gpus_and_a_gpu_job_without_one_fails(tmp_path, monke
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(ObbstackError, match="sees no GPU"), claim_devices("cuda", 1):
         pass
+
+
+def test_redet_starts_from_a_distilled_backbone(tmp_path):
+    save_file(timm.create_model("resnet10t").state_dict(), teacher := tmp_path / "t.safetensors")
+    stems = []
+    for distil_epochs in (0, 2):
+        detector, recipe, network = member("redet", epochs=1, batch=2, learning_rate=1e-12)
+        recipe, output = (
+            replace(recipe, distil_epochs=distil_epochs),
+            tmp_path / f"{distil_epochs}/w",
+        )
+        Training("redet", network, recipe, drawn_tiles(2), output, teacher).run([CPU])
+        stems.append(load_file(output)["backbone.stem.0.weight"] - detector.backbone.stem[0].weight)
+    assert stems[0].abs().max() < 1e-6 < 1e-3 < stems[1].abs().max()
