@@ -58,7 +58,7 @@ def overfit(name: str, size: str, steps: int, tiles: TileStore, device: torch.de
     trainer = Trainer(detector, recipe, batches.side, 1, device)
     for step in range(steps):
         trainer.step(step, [batch])
-    images, (boxes, label, valid) = augment(batch, batches.side, torch.device("cpu"))
+    images, (boxes, label, valid) = augment(batch, batches.side)
     found = Predictor(detector, Inference(), device)(
         images.round().byte().permute(0, 2, 3, 1).numpy()
     )

@@ -6,18 +6,16 @@ import numpy as np
 import pytest
 import timm
 import torch
+from members import Tiles, drawn_tiles, member
 from PIL import Image, ImageDraw
 from safetensors.torch import load_file, save_file
 from support import same_shape, table
 
 from obbstack import ObbstackError
-from obbstack.config import settings_group
-from obbstack.demo import draw_scene
 from obbstack.detectors.base import Candidates, Detector
 from obbstack.detectors.boxes import to_corners
 from obbstack.evaluation.precision import evaluate
-from obbstack.geometry.rectangles import to_rectangles
-from obbstack.presets import MODELS, architecture, preset
+from obbstack.presets import MODELS
 from obbstack.settings import Inference, Recipe
 from obbstack.training import loop
 from obbstack.training.devices import claim_devices, hold_gpus
@@ -25,44 +23,9 @@ from obbstack.training.inference import Predictor
 from obbstack.training.member import Training
 from obbstack.training.sampling import Batches, JoinedTiles, upright_classes
 from obbstack.training.step import Trainer, augment, rate_share
-from obbstack.training.weights import build, load_weights, save_weights, start_from
+from obbstack.training.weights import load_weights, save_weights, start_from
 
 CPU = torch.device("cpu")
-
-
-class Tiles:
-    """Tiles in memory."""
-
-    classes = ("plane", "ship")
-
-    def __init__(self, images, objects):
-        self.images, self.tile = images, max(images[0].shape)
-        self.all_objects = np.concatenate([np.reshape(held, (-1, 6)) for held in objects]).astype(
-            np.float32
-        )
-        self.first_object = np.cumsum([0, *map(len, objects)])
-
-    def objects(self, tile):
-        return self.all_objects[self.first_object[tile] : self.first_object[tile + 1]]
-
-    def pixels(self, tile):
-        return self.images[tile]
-
-
-def drawn_tiles(count=4, side=96):
-    scenes = [draw_scene(np.random.default_rng(seed), side) for seed in range(count)]
-    objects = [
-        [[*to_rectangles(c[None])[0], Tiles.classes.index(name)] for name, c in held]
-        for _, held in scenes
-    ]
-    return Tiles([np.asarray(image) for image, _ in scenes], objects)
-
-
-def member(model, classes=2, **chosen):
-    torch.manual_seed(0)
-    settings = preset(model, "small", {"pretrained": False, "backbone": "resnet10t"} | chosen)
-    network = settings_group(architecture(model).network, settings)
-    return build(model, network, classes), settings_group(Recipe, settings), network
 
 
 @pytest.mark.parametrize("crop", [None, 64])
@@ -74,7 +37,7 @@ def test_augmentation_moves_pixels_and_labels_together(crop):
     batches = Batches(
         Tiles([np.asarray(image.reduce(4))], [[[*box, 1]]]), Recipe(batch=48, crop=crop, zoom=1.3)
     )
-    images, targets = augment(batches[0], batches.side, CPU)
+    images, targets = augment(batches[0], batches.side)
     checked = 0
     for mass, (x, y, w, h, angle), valid in zip(
         images[:, 0].numpy() / 255, targets.boxes[:, 0].numpy(), targets.valid[:, 0], strict=True
@@ -129,7 +92,7 @@ def test_every_model_overfits_a_few_tiles(model):
     trainer, batch = Trainer(detector, recipe, batches.side, 1, CPU), batches[0]
     for step in range(recipe.epochs):
         trainer.step(step, [batch])
-    images, (boxes, label, valid) = augment(batch, batches.side, CPU)
+    images, (boxes, label, valid) = augment(batch, batches.side)
     found = Predictor(trainer.model, Inference(), CPU)(
         images.round().byte().permute(0, 2, 3, 1).numpy()
     )
@@ -201,7 +164,7 @@ def test_one_bad_batch_is_skipped_and_a_step_equals_a_plain_one(optimizer):
     assert trainer.step(0, [batches[0], batches[1]]).isnan()
     model.poison = 1.0
     trainer.step(1, [batches[0], batches[1]])
-    plain(*augment(Batches(drawn_tiles(4, 64), replace(recipe, accumulate=1))[0], 64, CPU))[
+    plain(*augment(Batches(drawn_tiles(4, 64), replace(recipe, accumulate=1))[0], 64))[
         "loss"
     ].backward()
     {"sgd": torch.optim.SGD, "adamw": torch.optim.Adam}[optimizer](plain.parameters(), 0.005).step()

@@ -4,14 +4,23 @@ Each group is what one step depends on, so changing a setting reruns that step a
 The defaults here are Oriented R-CNN's and BBAVectors' published ones; `presets` holds the rest.
 """
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, TypeVar
+
+Group = TypeVar("Group")
 
 
 def setting(default: Any, description: str, **limits: float) -> Any:
     """A field with the description and limits (``gt``, ``le``, ...) that the config enforces."""
     finite = {"allow_inf_nan": False} if isinstance(default, float) else {}
     return field(default=default, metadata={"description": description, **finite, **limits})
+
+
+def group_of(group: type[Group], settings: Mapping[str, Any]) -> Group:
+    """Build one of the dataclasses below from the keys that belong to it, without checking them."""
+    own = {each.name for each in fields(group)}  # type: ignore[arg-type]
+    return group(**{key: value for key, value in settings.items() if key in own})
 
 
 @dataclass(frozen=True)

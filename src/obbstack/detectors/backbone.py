@@ -24,14 +24,20 @@ class ConvNorm(nn.Module):
         super().__init__()
         self.conv, self.norm = conv, norm or nn.BatchNorm2d(conv.out_channels)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def folded(self) -> tuple[Tensor, Tensor]:
+        """Return the weight and bias of the one convolution."""
         conv, norm = self.conv, self.norm
-        if norm.training or norm.running_mean is None or norm.running_var is None:
-            return norm.forward(conv(x))
+        assert norm.running_mean is not None
+        assert norm.running_var is not None
         gain = norm.weight * (norm.running_var + norm.eps).rsqrt()
         mean = norm.running_mean if conv.bias is None else norm.running_mean - conv.bias
-        weight, bias = conv.weight * gain[:, None, None, None], norm.bias - mean * gain
-        return F.conv2d(x, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
+        return conv.weight * gain[:, None, None, None], norm.bias - mean * gain
+
+    def forward(self, x: Tensor) -> Tensor:
+        conv = self.conv
+        if self.norm.training:
+            return self.norm.forward(conv(x))
+        return F.conv2d(x, *self.folded(), conv.stride, conv.padding, conv.dilation, conv.groups)
 
 
 def _pair_norms(module: nn.Module) -> None:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -28,6 +29,7 @@ class Detector(nn.Module, ABC):
     """Images are ``(B, 3, H, W)`` RGB floats from 0 to 255, with sides a multiple of 32."""
 
     limit: int  # how many places in a tile are examined at first
+    static = False  # promises that no shape or branch depends on values, so a GPU may record it
 
     @abstractmethod
     def forward(self, images: Tensor, targets: Targets) -> dict[str, Tensor]:
@@ -59,10 +61,16 @@ def pick(values: Tensor, index: Tensor) -> Tensor:
     return values.gather(1, index)
 
 
+def chunk_size(cost: int, budget: int = 1 << 24) -> int:
+    """How many items of ``cost`` elements each to handle at once, so that memory stays bounded."""
+    # Compiled code does not store most intermediate results.
+    return max(1, budget * (16 if torch.compiler.is_compiling() else 1) // cost)
+
+
 def label_chunks(targets: Targets, cost_per_label: int, budget: int = 1 << 24) -> list[slice]:
     """Split the labels so that no tensor has over ``budget`` elements, however crowded a tile."""
     batch, count = targets.valid.shape
-    step = max(1, budget // (batch * cost_per_label))
+    step = chunk_size(batch * cost_per_label, budget)
     return [slice(start, start + step) for start in range(0, count, step)]
 
 

@@ -169,6 +169,8 @@ class Merge(nn.Module):
 
 
 class BBAVectors(Detector):
+    static = True
+
     def __init__(self, network: BBAVectorsNetwork, classes: int, weights: Path | None) -> None:
         super().__init__()
         self.network, self.limit = network, 512

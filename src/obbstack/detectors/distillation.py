@@ -10,6 +10,8 @@ from obbstack.detectors.base import Targets
 class Imitation(nn.Module):
     """Its losses fall as each of the student's maps comes to predict the teacher's."""
 
+    static = True
+
     def __init__(self, student: Trunk, teacher: Trunk) -> None:
         super().__init__()
         self.student, self.teacher = student, teacher

@@ -36,7 +36,7 @@ class GroupConv(nn.Module):
     With three input channels it lifts an image to fields.
     """
 
-    basis: Tensor
+    expansion: Tensor
 
     def __init__(
         self,
@@ -49,36 +49,30 @@ class GroupConv(nn.Module):
     ) -> None:
         super().__init__()
         self.stride, self.padding, self.kernel_size = stride, padding, kernel
-        self.register_buffer("basis", filter_basis(kernel).flatten(2), persistent=False)
         self.turns = 1 if inputs == 3 else TURNS
-        functions = self.basis.shape[1]
+        basis = filter_basis(kernel).flatten(2)
+        functions = basis.shape[1]
+        # Orientation i turns the filter and also moves its input orientations on by i.
+        moves = torch.stack([torch.eye(self.turns).roll(i, 0) for i in range(TURNS)])
+        expansion = torch.einsum("ibs,ijd->isjbd", basis, moves).flatten(3).flatten(0, 2)
+        self.register_buffer("expansion", expansion.contiguous(), persistent=False)
         self.weight = nn.Parameter(
             torch.randn(outputs // TURNS, functions, inputs) / math.sqrt(inputs * functions)
         )
         self.bias = nn.Parameter(torch.zeros(outputs // TURNS)) if bias else None
-        self._expanded: tuple[object, Tensor] | None = None
 
     def kernel(self) -> Tensor:
-        fields = self.weight.shape[2] // self.turns
-        with torch.autocast(self.weight.device.type, enabled=False):
-            turned = [
-                (self.basis[i].T @ self.weight).roll(i % self.turns * fields, 2)
-                for i in range(TURNS)
-            ]
-        return (
-            torch.cat(turned).unflatten(1, (self.kernel_size, self.kernel_size)).permute(0, 3, 1, 2)
-        )
+        fields, side = len(self.weight), self.kernel_size
+        weight = self.weight.view(fields, self.expansion.shape[1], -1).transpose(0, 1).flatten(1)
+        with torch.autocast(weight.device.type, enabled=False):
+            turned = (self.expansion @ weight).view(TURNS, side * side * self.turns, fields, -1)
+        return turned.transpose(1, 2).reshape(TURNS * fields, side, side, -1).permute(0, 3, 1, 2)
+
+    def channel_bias(self) -> Tensor | None:
+        return None if self.bias is None else self.bias.repeat(TURNS)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.training or not torch.is_inference_mode_enabled():
-            self._expanded, kernel = None, self.kernel()
-        else:
-            state = (self.weight._version, self.weight.data_ptr())
-            if self._expanded is None or self._expanded[0] != state:
-                self._expanded = state, self.kernel()
-            kernel = self._expanded[1]
-        bias = None if self.bias is None else self.bias.repeat(TURNS)
-        return F.conv2d(x, kernel, bias, self.stride, self.padding)
+        return F.conv2d(x, self.kernel(), self.channel_bias(), self.stride, self.padding)
 
 
 class FieldNorm(nn.BatchNorm2d):
@@ -86,6 +80,13 @@ class FieldNorm(nn.BatchNorm2d):
 
     def __init__(self, channels: int) -> None:
         super().__init__(channels // TURNS)
+
+    def per_channel(self) -> nn.BatchNorm2d:
+        """Return the ordinary norm that does the same while the statistics are fixed."""
+        norm = nn.BatchNorm2d(self.num_features * TURNS)
+        state = {name: x.repeat(TURNS) if x.dim() else x for name, x in self.state_dict().items()}
+        norm.load_state_dict(state, assign=True)
+        return norm
 
     def forward(self, x: Tensor) -> Tensor:
         batch, channels, height, width = x.shape

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from obbstack.detectors.assignment import match, sample
-from obbstack.detectors.base import Targets, pick
+from obbstack.detectors.base import Targets, chunk_size, pick
 from obbstack.detectors.boxes import (
     MAX_LOG_RATIO,
     corner_offsets,
@@ -15,7 +15,7 @@ from obbstack.detectors.boxes import (
     long_edge,
     upright_iou,
 )
-from obbstack.detectors.pyramid import Cells, Head, flatten, initialise
+from obbstack.detectors.pyramid import Cells, Head, initialise
 from obbstack.settings import RCNNNetwork
 
 ASPECTS = (0.5, 1.0, 2.0)
@@ -80,7 +80,9 @@ def survives_nms(boxes: Tensor, max_iou: float, rounds: int = NMS_ROUNDS) -> Ten
     Each round lets the last round's survivors suppress, which reaches greedy NMS exactly unless
     suppressions chain deeper than ``rounds``. An even count errs towards keeping a box.
     """
-    beats = (upright_iou(boxes[:, :, None], boxes[:, None]) > max_iou).triu(1).to(boxes.dtype)
+    # Sums of zeros and ones are only compared with zero, so half the bits will do.
+    kind = torch.bfloat16 if torch.is_autocast_enabled("cuda") else boxes.dtype
+    beats = (upright_iou(boxes[:, :, None], boxes[:, None]) > max_iou).triu(1).to(kind)
     alive = torch.ones_like(beats[:, :1])
     for _ in range(rounds):
         alive = (alive @ beats == 0).to(beats.dtype)
@@ -102,20 +104,30 @@ class ProposalNetwork(nn.Module):
 
         Each level offers ``count`` boxes too.
         """
-        boxes, logits, start = [], [], 0
+        offers: list[Tensor] = []
+        rows, start = [], 0
         for features in maps:
-            output = flatten([self.head(features)]).view(len(features), -1, self.outputs)
-            logit, index = output[..., 0].topk(min(count, output.shape[1]))
-            found = decode_midpoints(pick(output, index)[..., 1:], anchors[start + index])
-            if not self.oriented:
-                found = _clipped(found, 4 * maps[0].shape[2], 4 * maps[0].shape[3])
-            alive = survives_nms(envelope(found), 0.8 if self.oriented else 0.7)
-            boxes.append(found)
-            logits.append(torch.where(alive, logit, -torch.inf))
+            output = (
+                self.head(features).permute(0, 2, 3, 1).reshape(len(features), -1, self.outputs)
+            )
+            index = output[..., 0].topk(min(count, output.shape[1])).indices
+            # Padded with empty slots, so that all levels are decoded and suppressed together.
+            spare = (offers[0].shape[1] if offers else index.shape[1]) - index.shape[1]
+            offers.append(F.pad(pick(output, index), (0, 0, 0, spare), value=-torch.inf))
+            rows.append(F.pad(index + start, (0, spare)))
             start += output.shape[1]
-        pooled = torch.cat(logits, 1)
-        logit, index = pooled.topk(min(count, pooled.shape[1]))
-        return pick(torch.cat(boxes, 1), index), logit
+        offered = torch.cat(offers, 1)
+        found = decode_midpoints(offered[..., 1:].clamp(min=-1e3), anchors[torch.cat(rows, 1)])
+        if not self.oriented:
+            found = _clipped(found, 4 * maps[0].shape[2], 4 * maps[0].shape[3])
+        levels = envelope(found).view(-1, offers[0].shape[1], 4)
+        alive = [
+            survives_nms(some, 0.8 if self.oriented else 0.7)
+            for some in levels.split(chunk_size(levels.shape[1] ** 2))
+        ]
+        logits = torch.where(torch.cat(alive).view(len(found), -1), offered[..., 0], -torch.inf)
+        logit, index = logits.topk(min(count, start))
+        return pick(found, index), logit
 
     def losses(
         self, cells: Cells, anchors: Tensor, targets: Targets, size: torch.Size

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from obbstack.detectors.boxes import rotate
+from obbstack.detectors.lookup import as_table, blend_rows
 
 
 class FeaturePyramid(nn.Module):
@@ -49,8 +50,7 @@ class Cells:
     """The cells of a batch's maps, whose strides double from 4."""
 
     def __init__(self, maps: Sequence[Tensor]) -> None:
-        # float32, because many small gradients are added into each cell.
-        self.table = flatten(maps).float()
+        self.table = as_table(flatten(maps))
         self.shapes = [(x.shape[2], x.shape[3]) for x in maps]
         self.starts = [sum(h * w for h, w in self.shapes[:level]) for level in range(len(maps))]
 
@@ -81,8 +81,9 @@ class Cells:
         steps = torch.arange(-radius, radius + 1, device=cell.device)
         row, column = (cell - start) // width + steps[:, None], (cell - start) % width + steps
         rows, inside = self._rows(level, row, column)
-        values = F.embedding(rows, self.table.flatten(0, 1)) * inside[..., None]
-        return values.flatten(0, 1).permute(0, 3, 1, 2), inside.flatten(0, 1)[:, None]
+        values = blend_rows(self.table.flatten(0, 1), rows.view(-1, 1), inside.view(-1, 1).float())
+        inside = inside.flatten(0, 1)
+        return values.view(*inside.shape, -1).permute(0, 3, 1, 2), inside[:, None]
 
     def roi_align(self, rois: Tensor, level: Tensor, bins: int = 7, samples: int = 2) -> Tensor:
         """Rotated RoIAlign of ``(B, R, 5)`` boxes, each from its level: ``(B, R, bins, bins, C)``.
@@ -109,11 +110,8 @@ class Cells:
         )
         weights = weight_x * (weight_y / samples**2) * inside
         taps = 4 * samples**2
-        pooled = F.embedding_bag(
-            rows.reshape(-1, taps),
-            self.table.flatten(0, 1),
-            per_sample_weights=weights.reshape(-1, taps),
-            mode="sum",
+        pooled = blend_rows(
+            self.table.flatten(0, 1), rows.reshape(-1, taps), weights.reshape(-1, taps)
         )
         return pooled.view(*rois.shape[:2], bins, bins, -1)
 

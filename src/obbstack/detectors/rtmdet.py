@@ -141,9 +141,11 @@ def assign(
 
 
 class RTMDet(Detector):
+    static = True
+
     def __init__(self, network: RTMDetNetwork, classes: int, weights: Path | None) -> None:
         super().__init__()
-        self.limit = 512
+        self.network, self.limit = network, 512
         self.backbone = Backbone(network, weights)
         self.neck = Neck(self.backbone.channels[1:], network.width, network.neck_blocks)
         self.classify, self.locate = Tower(network.width, classes), Tower(network.width, 5)

@@ -14,6 +14,8 @@ from obbstack.settings import RCNNNetwork
 
 
 class TwoStage(Detector):
+    static = True
+
     def __init__(
         self,
         network: RCNNNetwork,

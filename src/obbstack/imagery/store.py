@@ -1,7 +1,6 @@
 """Tiles on disk: one file of losslessly packed pixels, and a Parquet index beside it."""
 
 import json
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
+
+from obbstack.arrays import compiled
 
 PLACE = ("x", "y", "width", "height", "scale", "scene_width", "scene_height")
 SCHEMA = pa.schema(
@@ -30,6 +31,18 @@ def pack(pixels: NDArray[np.uint8]) -> bytes:
     steps[0] = pixels[0]
     np.subtract(pixels[1:], pixels[:-1], out=steps[1:])
     return bytes(pa.Codec("zstd", 1).compress(steps.data, asbytes=True))
+
+
+@compiled
+def _running_sum(steps: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """`np.cumsum` down the rows, but vectorised, and leaving other threads free to run."""
+    pixels = np.empty(steps.shape, np.uint8)
+    pixels[0] = steps[0]
+    for row in range(1, len(steps)):
+        above, step, here = pixels[row - 1], steps[row], pixels[row]
+        for k in range(len(here)):
+            here[k] = above[k] + step[k]
+    return pixels
 
 
 class TileStore:
@@ -62,7 +75,4 @@ class TileStore:
             file.seek(self.index["offset"][tile])
             packed = file.read(self.index["length"][tile])
         steps = np.frombuffer(pa.Codec("zstd").decompress(packed, rows * columns * 3), np.uint8)
-        pixels = steps.reshape(rows, columns, 3).copy()
-        for above, row in pairwise(pixels):  # faster than np.cumsum
-            row += above
-        return pixels
+        return _running_sum(steps.reshape(rows, -1)).reshape(rows, columns, 3)

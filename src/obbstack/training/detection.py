@@ -57,6 +57,8 @@ class Member:
                     yield pending.popleft().result()
                     progress.update(done + 1)
 
+        rows, columns = (store.index[side][numbers].tolist() for side in ("rows", "columns"))
+        self.predictor.expect(zip(rows, columns, strict=True))
         found = self.predictor(pixels())
         tile = numbers[found.tile]
         columns = {"score": found.score, "tile": tile}
@@ -75,11 +77,12 @@ class Member:
     ) -> Boxes:
         """Stream a scene's windows through the detector and merge the result."""
         entries: list[dict[str, Any]] = []
+        with open_scene(scene.path) as dataset:
+            planned = tiles_of(scene, dataset.width, dataset.height, tiling)
+        self.predictor.expect(tile.shape for tile in planned)
 
         def pixels() -> Iterator[Pixels]:
-            with open_scene(scene.path) as dataset:
-                total = len(tiles_of(scene, dataset.width, dataset.height, tiling))
-            progress = Progress(f"{name}, tiles", total)
+            progress = Progress(f"{name}, tiles", len(planned))
             for entry, tile in scene_tiles(scene, tiling, radiometry):
                 entries.append(entry)
                 yield tile

@@ -25,6 +25,10 @@ def has_bfloat16(device: torch.device) -> bool:
     return bool(torch.cpu._is_avx512_bf16_supported())
 
 
+def working_type(device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if has_bfloat16(device) else torch.float32
+
+
 def mixed_precision(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=has_bfloat16(device))
 

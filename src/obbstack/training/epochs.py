@@ -33,9 +33,7 @@ class Epochs:
             self.save(detector, kept_epoch(self.output, epoch))
         if self.score is None or not history or not (patience or started >= self.due):
             return False
-        was_training = detector.training
         history[-1] |= {"epoch": epoch, "val_ap50": round(self.score(detector), 5)}
-        detector.train(was_training)
         self.due = time.monotonic() + max(LEAST_WAIT, WAIT_FACTOR * (time.monotonic() - started))
         if not patience:
             return False

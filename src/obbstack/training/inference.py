@@ -1,7 +1,8 @@
 """Running a trained detector over tiles, in batches and in several views."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -9,126 +10,139 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from obbstack.arrays import Floats, Ints
+from obbstack.arrays import Ints
 from obbstack.detectors.base import Candidates, Detector
+from obbstack.detectors.folding import folded
 from obbstack.errors import ObbstackError
-from obbstack.geometry.averaging import average_rectangles, number_clusters
-from obbstack.geometry.neighbours import leaders
-from obbstack.geometry.overlap import areas
-from obbstack.geometry.rectangles import to_corners, to_rectangles, untangle
 from obbstack.progress import log
 from obbstack.settings import Inference
-from obbstack.training.devices import mixed_precision
+from obbstack.training.acceleration import Replay, can_replay, compiled, worth_compiling
+from obbstack.training.devices import mixed_precision, working_type
+from obbstack.training.found import Found, fuse_views, join, suppressed
 
 MOST_PLACES = 1 << 14  # examined in one tile; several times the most crowded tile of DOTA
+BATCHES_TO_REPLAY = 32  # recording a CUDA graph costs about as much as it saves in so many
 # (transposed, mirrored in x, mirrored in y); each prefix of 2, 4 or 8 is a group of symmetries.
 VIEWS = ((0, 0, 0), (0, 1, 1), (1, 1, 0), (1, 0, 1), (0, 1, 0), (0, 0, 1), (1, 0, 0), (1, 1, 1))
-VIEW_IOU = 0.4
+View = tuple[int, int, int]
+Shape = tuple[int, int]
 
 
-class Found(NamedTuple):
-    """Detections in tile pixels."""
-
-    tile: Ints
-    label: Ints
-    score: Floats
-    corners: Floats
-
-    def take(self, rows: Ints) -> "Found":
-        return Found(self.tile[rows], self.label[rows], self.score[rows], self.corners[rows])
-
-    @property
-    def group(self) -> Ints:
-        return self.tile * (self.label.max(initial=0) + 1) + self.label
+def _padded(rows: int, columns: int) -> Shape:
+    return math.ceil(rows / 32) * 32, math.ceil(columns / 32) * 32
 
 
-def join(parts: Iterable[Found]) -> Found:
-    nothing = Found(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0), np.empty((0, 4, 2)))
-    return Found(*(np.concatenate(column) for column in zip(nothing, *parts, strict=True)))
+def _shown(pixels: Tensor, view: View) -> Tensor:
+    transposed, *mirrored = view
+    if axes := [2 - axis for axis in (0, 1) if mirrored[axis]]:
+        pixels = pixels.flip(axes)
+    return pixels.transpose(1, 2).contiguous() if transposed else pixels
 
 
-def _averaged(found: Found, weight: Floats, cluster: Ints, count: int) -> Floats:
-    return to_corners(average_rectangles(to_rectangles(found.corners), weight, cluster, count))
+def _turned_back(found: Found, view: View, shape: torch.Size) -> Found:
+    transposed, *mirrored = view
+    corners = found.corners[..., ::-1] if transposed else found.corners
+    return found._replace(corners=np.where(mirrored, [shape[2], shape[1]] - corners, corners))
 
 
-def _batches(
-    tiles: Iterable[NDArray[np.uint8]], pixels_per_batch: int
-) -> Iterator[tuple[Ints, Tensor]]:
-    """Batch tiles of one padded shape, so that no tile's result depends on its neighbours."""
-    waiting: dict[tuple[int, int], dict[int, NDArray[np.uint8]]] = {}
+class _Started(NamedTuple):
+    """A batch that the device may still be working on."""
 
-    def release(shape: tuple[int, int]) -> tuple[Ints, Tensor]:
-        held = waiting.pop(shape)
-        batch = np.zeros((len(held), *shape, 3), np.uint8)
-        for slot, pixels in zip(batch, held.values(), strict=True):
-            slot[: pixels.shape[0], : pixels.shape[1]] = pixels
-        return np.array(list(held)), torch.from_numpy(batch)
-
-    for number, pixels in enumerate(tiles):
-        shape = (math.ceil(pixels.shape[0] / 32) * 32, math.ceil(pixels.shape[1] / 32) * 32)
-        waiting.setdefault(shape, {})[number] = np.ascontiguousarray(pixels)
-        if (len(waiting[shape]) + 1) * shape[0] * shape[1] > pixels_per_batch:
-            yield release(shape)
-    yield from map(release, list(waiting))
+    numbers: Ints
+    pixels: Tensor
+    views: list[Candidates]  # on the host, and whole once `done`
+    done: torch.cuda.Event | None
 
 
 class Predictor:
     def __init__(self, model: Detector, settings: Inference, device: torch.device) -> None:
-        self.model = model.to(device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
-        self.settings, self.device = settings, device
+        self.model = folded(model, working_type(device))
+        self.model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.settings, self.device, self.on_gpu = settings, device, device.type == "cuda"
+        # On a CPU, larger batches only fall out of the cache.
+        self.pixels_per_batch = 1 << (23 if self.on_gpu else 19)
         self.capped: set[int] = set()
+        self.fast: dict[tuple[int, ...], Callable[[Tensor], Candidates]] = {}
 
-    def _above_floor(self, candidates: Candidates, numbers: Ints, done: Tensor) -> Found:
-        corners, scores, labels, _ = candidates
-        if not (scores.isfinite().all() & corners.isfinite().all()):
-            raise ObbstackError("the network's output is not finite: its training diverged")
-        image, place = ((scores >= self.settings.score_floor) & done[:, None]).nonzero().T
-        label, score, box = (x[image, place].cpu().numpy() for x in (labels, scores, corners))
-        return Found(numbers[image.cpu().numpy()], label, score.astype(float), box.astype(float))
+    def batch_size(self, shape: Shape) -> int:
+        return max(1, self.pixels_per_batch // math.prod(shape))
 
-    def _candidates(self, images: Tensor, numbers: Ints, limit: int) -> Found:
+    def expect(self, shapes: Iterable[Shape]) -> None:
+        """Speed up the commonest of the tile shapes to come, as far as their number repays."""
+        for shape, count in Counter(_padded(*shape) for shape in shapes).most_common(1):
+            batch, looks = self.batch_size(shape), count * self.settings.views
+            if (batch, *shape) in self.fast or looks < BATCHES_TO_REPLAY * batch:
+                return
+            if can_replay(self.model, self.device):
+                long = worth_compiling(self.model, self.device, looks * math.prod(shape))
+                replay = Replay(compiled(self.look) if long else self.look, self.device)
+                self.fast = {(batch, *shape): replay, (batch, *shape[::-1]): replay}
+
+    def look(self, pixels: Tensor, limit: int | None = None) -> Candidates:
+        """Run the network on ``(B, H, W, 3)`` uint8 tiles."""
+        images = pixels.permute(0, 3, 1, 2).float()
+        return self.model.detect(images, limit or self.model.limit, self.settings.score_floor)
+
+    def _batches(self, tiles: Iterable[NDArray[np.uint8]]) -> Iterator[tuple[Ints, Tensor]]:
+        """Batch tiles of one padded shape, so that no tile's result depends on its neighbours."""
+        waiting: dict[Shape, dict[int, NDArray[np.uint8]]] = {}
+
+        def release(shape: Shape) -> tuple[Ints, Tensor]:
+            held = waiting.pop(shape)
+            batch = torch.empty(len(held), *shape, 3, dtype=torch.uint8, pin_memory=self.on_gpu)
+            for slot, pixels in zip(batch.numpy(), held.values(), strict=True):
+                rows, columns, _ = pixels.shape
+                slot[:rows, :columns], slot[rows:], slot[:rows, columns:] = pixels, 0, 0
+            return np.array(list(held)), batch
+
+        for number, pixels in enumerate(tiles):
+            shape = _padded(*pixels.shape[:2])
+            # A copy of a view, which would keep its whole strip of the scene in memory.
+            waiting.setdefault(shape, {})[number] = np.ascontiguousarray(pixels)
+            if len(waiting[shape]) == self.batch_size(shape):
+                yield release(shape)
+        yield from map(release, list(waiting))
+
+    def _start(self, numbers: Ints, pixels: Tensor) -> _Started:
+        pixels, views = pixels.to(self.device, non_blocking=True), []
+        for view in VIEWS[: self.settings.views]:
+            shown = _shown(pixels, view)
+            candidates = self.fast.get(shown.shape[:3], self.look)(shown)
+            views.append(Candidates(*(x.to("cpu", non_blocking=True) for x in candidates)))
+        done = torch.cuda.current_stream(self.device).record_event() if self.on_gpu else None
+        return _Started(numbers, pixels, views, done)
+
+    def _above_floor(
+        self, candidates: Candidates, numbers: Ints, pixels: Tensor, view: View, limit: int
+    ) -> Found:
         """Look again, at four times as many places, wherever the limit cut something off."""
-        with torch.inference_mode(), mixed_precision(self.device):
-            candidates = self.model.detect(images, limit, self.settings.score_floor)
-        crowded = candidates.crowded.nonzero()[:, 0].tolist()
+        corners, scores = (x.float().cpu().numpy() for x in candidates[:2])
+        labels, crowded = (x.cpu().numpy() for x in candidates[2:])
         if limit >= min(self.settings.max_detections or MOST_PLACES, MOST_PLACES):
             self.capped.update(numbers[crowded].tolist())
-            return self._above_floor(candidates, numbers, torch.ones_like(candidates.crowded))
-        limit = min(4 * limit, MOST_PLACES)
-        again = [self._candidates(images[k : k + 1], numbers[k : k + 1], limit) for k in crowded]
-        return join([self._above_floor(candidates, numbers, ~candidates.crowded), *again])
+            crowded = np.zeros_like(crowded)
+        kept = np.nonzero((scores >= self.settings.score_floor) & ~crowded[:, None])
+        found = Found(
+            numbers[kept[0]], labels[kept], scores[kept].astype(float), corners[kept].astype(float)
+        )
+        if not (np.isfinite(scores).all() and np.isfinite(found.corners).all()):
+            raise ObbstackError("the network's output is not finite: its training diverged")
+        parts, limit = [found], min(4 * limit, MOST_PLACES)
+        for k in np.flatnonzero(crowded):
+            tile = pixels[k : k + 1]
+            again = self.look(_shown(tile, view), limit)
+            parts.append(self._above_floor(again, numbers[k : k + 1], tile, view, limit))
+        return join(parts)
 
-    def _view(self, images: Tensor, numbers: Ints, view: tuple[int, int, int]) -> Found:
-        transposed, *mirrored = view
-        shown = images.flip([3 - axis for axis in (0, 1) if mirrored[axis]])
-        found = self._candidates(shown.mT if transposed else shown, numbers, self.model.limit)
-        corners = found.corners[..., ::-1] if transposed else found.corners
-        size = np.array([images.shape[3], images.shape[2]])
-        corners = np.ascontiguousarray(np.where(mirrored, size - corners, corners))
-        untangle(corners)
-        found = found._replace(corners=corners).take(np.flatnonzero(areas(corners) > 0))
-        leader, _ = leaders(found.corners, found.score, found.group, self.settings.nms_iou)
-        kept, cluster = number_clusters(leader)
-        if not self.settings.box_voting:
-            return found.take(kept)
-        return found.take(kept)._replace(corners=_averaged(found, found.score, cluster, len(kept)))
-
-    def _fuse_views(self, views: list[Found]) -> Found:
-        """Average boxes and scores over the views; a view that saw nothing counts as zero."""
-        pooled = join(views)
-        view = np.repeat(np.arange(len(views)), [len(found.score) for found in views])
-        leader, _ = leaders(pooled.corners, pooled.score, pooled.group, VIEW_IOU, view)
-        kept, cluster = number_clusters(leader)
-        score = np.bincount(cluster, pooled.score, len(kept)) / len(views)
-        corners = _averaged(pooled, pooled.score, cluster, len(kept))
-        fused = pooled.take(kept)._replace(score=score, corners=corners)
-        return fused.take(np.flatnonzero(score >= self.settings.score_floor))
-
-    def batch(self, pixels: Tensor, numbers: Ints) -> Found:
-        """Detect in ``(B, H, W, 3)`` uint8 tiles; return rows by tile, then by falling score."""
-        images = pixels.to(self.device).permute(0, 3, 1, 2).float()
-        views = [self._view(images, numbers, view) for view in VIEWS[: self.settings.views]]
-        found = views[0] if len(views) == 1 else self._fuse_views(views)
+    def _finish(self, started: _Started) -> Found:
+        numbers, pixels, candidates, done = started
+        if done is not None:
+            done.synchronize()
+        views = []
+        for view, each in zip(VIEWS, candidates, strict=False):
+            found = self._above_floor(each, numbers, pixels, view, self.model.limit)
+            views.append(suppressed(_turned_back(found, view, pixels.shape), self.settings))
+        found = fuse_views(views, self.settings.score_floor)
         found = found.take(np.lexsort((-found.score, found.tile)))
         if cap := self.settings.max_detections:
             rank = np.arange(len(found.tile)) - np.searchsorted(found.tile, found.tile)
@@ -136,12 +150,19 @@ class Predictor:
             found = found.take(np.flatnonzero(rank < cap))
         return found
 
+    def _stream(self, tiles: Iterable[NDArray[np.uint8]]) -> Iterator[Found]:
+        started = deque[_Started]()
+        for numbers, pixels in self._batches(tiles):
+            started.append(self._start(numbers, pixels))
+            if len(started) > 2 * self.on_gpu:  # the host's share is done while the device works on
+                yield self._finish(started.popleft())
+        yield from map(self._finish, started)
+
     def __call__(self, tiles: Iterable[NDArray[np.uint8]]) -> Found:
-        """Detect in a stream of tiles, which are numbered as they come."""
-        # On a CPU, larger batches only fall out of the cache.
-        batches = _batches(tiles, 1 << (23 if self.device.type == "cuda" else 19))
+        """Detect in a stream of tiles, numbered as they come. Rows go by tile, then falling score."""
         self.capped.clear()
-        found = join(self.batch(pixels, numbers) for numbers, pixels in batches)
+        with torch.inference_mode(), mixed_precision(self.device):
+            found = join(self._stream(tiles))
         if self.capped:
             log.warning(
                 "%d tiles reached the cap on detections and may hold more", len(self.capped)

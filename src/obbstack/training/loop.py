@@ -19,6 +19,7 @@ from obbstack.files import replacing
 from obbstack.progress import Progress, log
 from obbstack.settings import Recipe
 from obbstack.training import team
+from obbstack.training.acceleration import can_replay, worth_compiling
 from obbstack.training.sampling import Batch, Batches, Tiles
 from obbstack.training.step import Trainer
 
@@ -97,15 +98,19 @@ def train(
     ``after_epoch`` may end the training by returning true.
     """
     rank, processes = team.place()
-    batches = Batches(tiles, replace(recipe, accumulate=math.lcm(recipe.accumulate, processes)))
+    parted = replace(recipe, accumulate=math.lcm(recipe.accumulate, processes))
+    batches = Batches(tiles, parted, one_shape=can_replay(model, device))
     per_epoch, total = batches.steps_per_epoch, batches.steps_per_epoch * recipe.epochs
-    trainer = Trainer(model, recipe, batches.side, per_epoch, device)
+    long = worth_compiling(model, device, total * recipe.batch * batches.side**2 / processes)
+    compile_for = batches.least_labels if long else None
+    trainer = Trainer(model, recipe, batches.side, per_epoch, device, compile_for)
     first, history = _resume(trainer, checkpoint)
     log.info(
         "%d tiles, %d labels in them, %d steps of %d samples at %d pixels, on %s",
         *(len(batches.usable), len(tiles.all_objects), total, recipe.batch, batches.side, device),
     )
-    torch.backends.cudnn.benchmark = not torch.are_deterministic_algorithms_enabled()
+    if long:
+        log.info("compiling, which takes a few minutes unless an earlier job has done it")
     result, progress, losses, failures = (
         cast(Model, trainer.average),
         Progress("step", total, first),

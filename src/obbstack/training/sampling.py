@@ -16,6 +16,7 @@ from obbstack.settings import Recipe
 
 MIN_VISIBLE = 0.6  # an object that a sample shows less of is background
 ON_OBJECT = 0.8  # the share of crops that are placed on an object
+MOST_PADDING = 256  # beyond so many rows, padding costs more than a shape of its own
 PADDING_BOX = (8.0, 8.0, 8.0, 8.0, 0.0)
 
 
@@ -89,20 +90,28 @@ def colour_map(rng: np.random.Generator, strength: str) -> NDArray[np.float64]:
     return np.column_stack([np.diag(gain), gain * shift])[channels]
 
 
-def pad_targets(objects: list[NDArray[np.float32]]) -> Targets:
+def padded_length(count: int) -> int:
+    return 1 << max(2, (count - 1).bit_length())
+
+
+def pad_targets(objects: list[NDArray[np.float32]], least: int = 0) -> Targets:
     """Pad to a power of two, so that few shapes occur and no label is ever cut off."""
-    length = 1 << max(2, (max(map(len, objects)) - 1).bit_length())
-    rows = torch.tensor([*PADDING_BOX, 0.0]).repeat(len(objects), length, 1)
+    length = padded_length(max(least, *map(len, objects)))
+    rows = np.tile(np.array([*PADDING_BOX, 0], np.float32), (len(objects), length, 1))
     for image, held in enumerate(objects):
-        rows[image, : len(held)] = torch.tensor(held)
-    valid = torch.arange(length) < torch.tensor([len(held) for held in objects])[:, None]
-    return Targets(rows[..., :5].contiguous(), rows[..., 5].long(), valid)
+        rows[image, : len(held)] = held
+    valid = np.arange(length) < np.array([len(held) for held in objects])[:, None]
+    columns = rows[..., :5].copy(), rows[..., 5].astype(np.int64), valid
+    return Targets(*map(torch.from_numpy, columns))
 
 
 class Batches(Dataset[Batch]):
-    """Item ``step * accumulate + part`` is that part of that step's batch."""
+    """Item ``step * accumulate + part`` is that part of that step's batch.
 
-    def __init__(self, tiles: Tiles, recipe: Recipe) -> None:
+    With ``one_shape``, nineteen parts in twenty have their labels padded to the same length.
+    """
+
+    def __init__(self, tiles: Tiles, recipe: Recipe, one_shape: bool = False) -> None:
         self.tiles, self.recipe = tiles, recipe
         counts = np.diff(tiles.first_object)
         if not counts.any():
@@ -116,6 +125,8 @@ class Batches(Dataset[Batch]):
         self.side = math.ceil(min(recipe.crop or tiles.tile, tiles.tile) / 32) * 32
         self.source_side = min(tiles.tile, math.ceil(self.side * recipe.zoom * math.sqrt(2)) + 4)
         self.upright = upright_classes(tiles.all_objects, len(tiles.classes))
+        usual = np.quantile(counts[self.usable], 0.95 ** (recipe.accumulate / recipe.batch))
+        self.least_labels = padded_length(int(min(usual, MOST_PADDING)) if one_shape else 0)
         self._epoch, self._order = -1, self.usable
 
     def __len__(self) -> int:
@@ -143,7 +154,14 @@ class Batches(Dataset[Batch]):
             objects.append(held)
             colours.append(colour_map(rng, self.recipe.colour))
         moves, tints = (torch.tensor(np.array(x, np.float32)) for x in (warps, colours))
-        return Batch(torch.from_numpy(pixels), moves, tints, pad_targets(objects))
+        targets = pad_targets(self._visible(objects), self.least_labels)
+        return Batch(torch.from_numpy(pixels), moves, tints, targets)
+
+    def _visible(self, objects: list[NDArray[np.float32]]) -> list[NDArray[np.float32]]:
+        boxes, side = torch.from_numpy(np.concatenate(objects)[:, :5]), self.side
+        shown = intersection(torch.tensor([side / 2, side / 2, side, side, 0]), boxes)
+        enough = (shown > MIN_VISIBLE * boxes[:, 2] * boxes[:, 3]).split(list(map(len, objects)))
+        return [held[keep.numpy()] for held, keep in zip(objects, enough, strict=True)]
 
     def _draw(
         self, rng: np.random.Generator, tile: int, source: NDArray[np.uint8]
@@ -175,10 +193,10 @@ class Batches(Dataset[Batch]):
         warp = np.column_stack([np.linalg.inv(forward) * side, 2 * (centre - corner)]) / len(source)
         warp[:, 2] -= 1
 
-        large = envelope(torch.from_numpy(objects[:, :5]))[:, 2:].amin(1) > recipe.min_size
+        if recipe.min_size:
+            narrowest = envelope(torch.from_numpy(objects[:, :5]))[:, 2:].amin(1)
+            objects = objects[narrowest.numpy() > recipe.min_size]
         objects[:, :2] = (objects[:, :2] - centre) @ forward.T + side / 2
         objects[:, 2:4] *= zoom
         objects[:, 4] = objects[:, 4] * mirror + angle
-        boxes = torch.from_numpy(objects[:, :5])
-        shown = intersection(torch.tensor([side / 2, side / 2, side, side, 0]), boxes)
-        return warp, objects[(large & (shown > MIN_VISIBLE * boxes[:, 2] * boxes[:, 3])).numpy()]
+        return warp, objects

@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
 
 import torch
 from torch import Tensor, distributed, nn
@@ -13,19 +12,18 @@ from torch.nn.parallel import DistributedDataParallel
 from obbstack.detectors.base import Targets
 from obbstack.settings import Recipe
 from obbstack.training import team
+from obbstack.training.acceleration import Replay, can_replay, compiled
 from obbstack.training.devices import mixed_precision
 from obbstack.training.sampling import Batch
 
 
-def augment(batch: Batch, side: int, device: torch.device) -> tuple[Tensor, Targets]:
-    """Move a batch to the device, then warp and recolour it there."""
-    pixels, warp, colour, *targets = (
-        tensor.to(device, non_blocking=True) for tensor in (*batch[:3], *batch.targets)
-    )
+def augment(batch: Batch, side: int) -> tuple[Tensor, Targets]:
+    """Warp and recolour a batch, on the device where it lies."""
+    pixels, warp, colour, targets = batch
     grid = F.affine_grid(warp, [len(warp), 3, side, side], align_corners=False)
     images = F.grid_sample(pixels.permute(0, 3, 1, 2).float(), grid, align_corners=False)
     images = torch.baddbmm(colour[..., 3:], colour[..., :3], images.flatten(2))
-    return images.clamp_(0, 255).unflatten(2, (side, side)), Targets(*targets)
+    return images.clamp_(0, 255).unflatten(2, (side, side)), targets
 
 
 def rate_share(recipe: Recipe, step: int, steps_per_epoch: int) -> float:
@@ -69,7 +67,10 @@ def make_optimizer(weights: dict[str, Tensor], recipe: Recipe) -> torch.optim.Op
 
 
 class Trainer:
-    """A model, its optimiser and its moving average."""
+    """A model, its optimiser and its moving average.
+
+    With ``compile_for``, batches whose labels are padded to that length run compiled.
+    """
 
     def __init__(
         self,
@@ -78,13 +79,13 @@ class Trainer:
         side: int,
         steps_per_epoch: int,
         device: torch.device,
+        compile_for: int | None = None,
     ) -> None:
         self.recipe, self.side, self.steps_per_epoch = recipe, side, steps_per_epoch
         self.device = device
         self.model = model.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         self.average = copy.deepcopy(model) if recipe.average_weights else model
         self.rank, self.processes = team.place()
-        self.shared = DistributedDataParallel(model) if self.processes > 1 else None
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.weights = {name: _as_stored(p) for name, p in self.parameters.items()}
         self.optimizer = make_optimizer(self.weights, recipe)
@@ -92,6 +93,25 @@ class Trainer:
             [value for value in each.state_dict().values() if value.is_floating_point()]
             for each in (model, self.average)
         )
+        self.plain = augment, DistributedDataParallel(model) if self.processes > 1 else model
+        self.compiled = {compile_for: tuple(map(compiled, self.plain))} if compile_for else {}
+        replay = self.processes == 1 and can_replay(model, device)
+        self.gradients = Replay(self._gradients, device) if replay else self._gradients
+
+    def _gradients(self, *tensors: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the loss and gradients of one part of a batch."""
+        pixels, warp, colour, *targets = (x.to(self.device, non_blocking=True) for x in tensors)
+        batch = Batch(pixels, warp, colour, Targets(*targets))
+        prepare, model = self.compiled.get(batch.targets.valid.shape[1], self.plain)
+        inputs = prepare(batch, self.side)
+        with mixed_precision(self.device):
+            losses = model(*inputs)
+        loss, gradients = torch.stack(list(losses.values())).sum(), {}
+        loss.backward()
+        for name, parameter in self.parameters.items():
+            if parameter.grad is not None:
+                gradients[name], parameter.grad = _as_stored(parameter.grad).contiguous(), None
+        return loss.detach(), gradients
 
     def step(self, number: int, parts: Sequence[Batch]) -> Tensor:
         """Learn from one batch and return its loss: NaN, and nothing learned, if not finite."""
@@ -101,27 +121,24 @@ class Trainer:
             torch.manual_seed(
                 recipe.seed * 1_000_003 + number + 1 + 50_000_017 * (self.rank * len(parts) + k)
             )
-            images, targets = augment(part, self.side, self.device)
-            with self.shared.no_sync() if self.shared and k + 1 < len(parts) else nullcontext():
-                with mixed_precision(self.device):
-                    losses = (self.shared or self.model)(images, targets)
-                share = torch.stack(list(losses.values())).sum() / len(parts)
-                share.backward()
-            loss += share.detach() / self.processes
-        if self.shared:
+            own, gradients = self.gradients(*part[:3], *part.targets)
+            loss += own / (len(parts) * self.processes)
+            for name, gradient in gradients.items():
+                if (weight := self.weights[name]).grad is not None:
+                    weight.grad += gradient
+                else:  # the next part's replay would overwrite it
+                    weight.grad = gradient.clone() if k + 1 < len(parts) else gradient
+        if self.processes > 1:
             distributed.all_reduce(loss)
-        for name, parameter in self.parameters.items():
-            if parameter.grad is not None:
-                self.weights[name].grad = _as_stored(parameter.grad).contiguous()
-            parameter.grad = None
-        norm = nn.utils.clip_grad_norm_(
-            self.weights.values(), recipe.clip_norm or 1e30, foreach=True
-        )
+        summed = [weight.grad for weight in self.weights.values() if weight.grad is not None]
+        norm = nn.utils.get_total_norm(summed, foreach=True)
         broken = ~(norm + loss).isfinite()
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak"] * rate_share(recipe, number, self.steps_per_epoch)
-        # Fused optimisers read this flag on the device, as they do for a gradient scaler.
+        # Fused optimisers read both on the device, as they do for a gradient scaler. The divisor
+        # averages the parts and clips the norm.
         self.optimizer.found_inf = broken.float()  # type: ignore[attr-defined]
+        self.optimizer.grad_scale = (norm / (recipe.clip_norm or math.inf)).clamp(min=len(parts))  # type: ignore[attr-defined]
         self.optimizer.step()
         self.optimizer.zero_grad()
         if recipe.average_weights:
@@ -130,4 +147,4 @@ class Trainer:
         return torch.where(broken, torch.nan, loss)
 
     def is_finite(self) -> bool:
-        return bool(torch.stack([value.isfinite().all() for value in self.live]).all())
+        return bool(nn.utils.get_total_norm(self.live, 1, foreach=True).isfinite())

@@ -1,0 +1,183 @@
+"""Images a second for every model, in training and inference, beside its layers alone.
+
+A GPU gets the paper sizes, compiled, and a CPU the small ones. Weights are random.
+"""
+
+import argparse
+import gc
+import json
+import multiprocessing
+import os
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, redirect_stdout
+from itertools import product
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parent.parent / "src"))  # so that a bare checkout will do
+
+import torch
+from member_work import Case, Work
+
+from obbstack.detectors.lookup import HAS_TRITON
+from obbstack.presets import MODELS
+from obbstack.training.devices import describe_hardware, keep_freed_memory
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
+GIGABYTES_A_CASE = 7
+_prepared: dict = {}  # what a worker process keeps between `prepare` and `measure`
+
+
+def settle() -> float:
+    if ON_GPU:
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def release() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def rate(work: Work, seconds: float) -> tuple[float, float | None]:
+    """Return images a second in the middle one of three spells, and the peak megabytes on a GPU."""
+    (call, images), spells = work, []
+    if ON_GPU:
+        torch.cuda.reset_peak_memory_stats()
+    call()
+    started = settle()
+    call()
+    calls = max(1, round(seconds / 3 / (settle() - started)))
+    for _ in range(3):
+        started = settle()
+        for _ in range(calls):
+            call()
+        spells.append(calls * images / (settle() - started))
+    return sorted(spells)[1], torch.cuda.max_memory_allocated() / 2**20 if ON_GPU else None
+
+
+def profile(work: Work, file: Path) -> None:
+    with torch.profiler.profile() as profiler:
+        work[0]()
+        settle()
+    clock = "self_device_time_total" if ON_GPU else "self_cpu_time_total"
+    events = sorted(profiler.key_averages(), key=lambda event: -getattr(event, clock))
+    lines = (f"{getattr(e, clock) / work[1]:10.1f} {e.count:6} {e.key[:160]}\n" for e in events)
+    file.write_text("microseconds an image, calls, kernel\n" + "".join(lines))
+
+
+def prepare(model: str, mode: str, args: argparse.Namespace) -> None:
+    """Compile, which takes minutes and little of the GPU, so several cases do it at once."""
+    keep_freed_memory()
+    case, started = Case(model, args.size, args.tile, args.compile, DEVICE), time.perf_counter()
+    for name in (mode, f"{mode}_dense") if args.compile else ():
+        getattr(case, name)()[0]()
+        print(f"{model} {name}: compiled at {settle() - started:.0f} s", file=sys.stderr)
+        release()
+    _prepared["case"] = case
+
+
+def measure(model: str, mode: str, args: argparse.Namespace) -> dict:
+    case, seconds = _prepared["case"], args.seconds
+    row = {"model": model, "mode": mode, "size": args.size, "tile": case.tiles.tile}
+    row |= {"compiled": args.compile, **describe_hardware(DEVICE)}
+    for name, key in ((mode, ""), (f"{mode}_dense", "dense_")):
+        work = getattr(case, name)()
+        row[f"{key}images_per_s"], row[f"{key}megabytes"] = rate(work, seconds)
+        if args.profile:
+            profile(work, args.profile / f"{model}-{name}.txt")
+        del work
+        release()
+    others = {}
+    if model == "bbavectors" and (ON_GPU or args.peers):
+        others["plain: float32, eager, dense heads"] = getattr(case, f"{mode}_plain")
+    if args.peers:
+        from member_peers import peers
+
+        others |= peers(case, mode)
+    if args.fed:
+        import member_feeding
+
+        images = round(2 * seconds * row["images_per_s"])
+        row["fed_images_per_s"] = getattr(member_feeding, mode)(case, images)
+    row["peers"] = {}
+    torch.backends.cudnn.benchmark = True
+    for name, make in others.items():
+        release()
+        ours = torch.cuda.memory_allocated() / 2**20 if ON_GPU else 0
+        with redirect_stdout(sys.stderr):
+            work = make()
+            if ON_GPU:
+                work[0]()  # cuDNN tries its algorithms, in memory that should not count
+            speed, megabytes = rate(work, seconds)
+        row["peers"][name] = {"images_per_s": speed, "megabytes": megabytes and megabytes - ours}
+        del work
+    return row
+
+
+def describe(row: dict) -> str:
+    def memory(entry: dict) -> str:
+        return f"  {entry['megabytes']:6.0f} MB" if entry["megabytes"] else ""
+
+    speed, dense = row["images_per_s"], row["dense_images_per_s"]
+    line = f"{row['model']:<16}{row['mode']:<6}{speed:8.2f}/s{memory(row)}"
+    line += f"  {speed / dense:4.0%} of its layers alone ({dense:.2f}/s)"
+    if fed := row.get("fed_images_per_s"):
+        line += f"  {fed / speed:4.0%} from files"
+    for name, peer in row["peers"].items():
+        line += f"\n{peer['images_per_s']:30.2f}/s{memory(peer)}"
+        line += f"  we are {speed / peer['images_per_s']:.1f}x {name}"
+    return line
+
+
+def options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument(
+        "--modes", nargs="+", choices=["train", "infer"], default=["train", "infer"]
+    )
+    parser.add_argument("--size", choices=["paper", "small"])
+    parser.add_argument("--tile", type=int)
+    parser.add_argument(
+        "--seconds", type=float, default=1.5 if ON_GPU else 6, help="for each figure"
+    )
+    parser.add_argument("--no-compile", action="store_true", help="time what short jobs get")
+    parser.add_argument("--peers", action="store_true", help="needs oriented-det and ultralytics")
+    parser.add_argument("--fed", action="store_true", help="also time from tile files on disk")
+    parser.add_argument("--profile", type=Path, metavar="FOLDER", help="list the kernels there")
+    parser.add_argument("--json", action="store_true")
+    args = parser.parse_args()
+    args.size = args.size or ("paper" if ON_GPU or args.peers else "small")
+    args.tile = args.tile or (512 if args.size == "paper" and not ON_GPU else None)
+    args.compile = ON_GPU and HAS_TRITON and not args.no_compile
+    return args
+
+
+def main() -> None:
+    args, rows, at_once = options(), [], 1
+    cases = list(product(args.models, args.modes))
+    if ON_GPU:
+        room = int(torch.cuda.mem_get_info()[0] / 2**30 / GIGABYTES_A_CASE)
+        at_once = max(1, min(room, len(os.sched_getaffinity(0))))
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "3")
+    spawn = multiprocessing.get_context("spawn")
+    for first in range(0, len(cases), at_once):
+        with ExitStack() as stack:
+            wave = {
+                case: stack.enter_context(ProcessPoolExecutor(1, spawn))
+                for case in cases[first : first + at_once]
+            }
+            for ready in [worker.submit(prepare, *case, args) for case, worker in wave.items()]:
+                ready.result()
+            for case, worker in wave.items():  # one at a time, with the device to itself
+                rows.append(worker.submit(measure, *case, args).result())
+                worker.shutdown(wait=False)
+                print(describe(rows[-1]), file=sys.stderr if args.json else sys.stdout, flush=True)
+    if args.json:
+        print(json.dumps(rows, indent=1))
+
+
+if __name__ == "__main__":
+    main()
