@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import timm
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -16,7 +17,7 @@ from obbstack.detectors.pyramid import flatten
 from obbstack.detectors.roi_head import BINS
 from obbstack.detectors.two_stage import TwoStage
 from obbstack.presets import architecture, preset
-from obbstack.settings import Inference, Recipe, group_of
+from obbstack.settings import Inference, Network, Recipe, group_of
 from obbstack.training import acceleration
 from obbstack.training.devices import mixed_precision, working_type
 from obbstack.training.inference import Predictor
@@ -116,6 +117,8 @@ class Case:
     @cached_property
     def settings(self) -> dict:
         own = preset(self.model, self.size, {"views": 1})
+        if not timm.is_model(own.get("backbone", Network.backbone)):
+            own["backbone"] = "cs3darknet_l"  # CSPNeXt's nearest relative in an older timm
         usual = {"tile": 512, "crop": 192} if self.size == "small" else {"tile": 1024}
         return usual | own | ({"tile": self.tile} if self.tile else {})
 
@@ -189,7 +192,7 @@ class Case:
                 head.classify.bias[-1] = 6
             model.detect(images, model.limit, 0.5)
             scores = model.eval().detect(images, model.limit, 0.5).scores
-        floor = float(scores.topk(CANDIDATES).values[:, -1].mean())
+        floor = float(scores.topk(CANDIDATES).values[:, -1].max())
         settings = replace(group_of(Inference, self.settings), score_floor=floor)
         predictor = Predictor(model, settings, self.device)
         acceleration.PIXELS_TO_COMPILE = 0 if self.compile else np.inf

@@ -82,7 +82,11 @@ def prepare(model: str, mode: str, args: argparse.Namespace) -> None:
 def measure(model: str, mode: str, args: argparse.Namespace) -> dict:
     case, seconds = _prepared["case"], args.seconds
     row = {"model": model, "mode": mode, "size": args.size, "tile": case.tiles.tile}
-    row |= {"compiled": args.compile, **describe_hardware(DEVICE)}
+    row |= {
+        "backbone": case.detector.network.backbone,
+        "compiled": args.compile,
+        **describe_hardware(DEVICE),
+    }
     for name, key in ((mode, ""), (f"{mode}_dense", "dense_")):
         work = getattr(case, name)()
         row[f"{key}images_per_s"], row[f"{key}megabytes"] = rate(work, seconds)

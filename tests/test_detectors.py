@@ -13,9 +13,10 @@ from obbstack.detectors import boxes as ops
 from obbstack.detectors.assignment import match, sample
 from obbstack.detectors.backbone import Backbone, ConvNorm
 from obbstack.detectors.equivariant import TURNS, GroupConv, turn_fields
-from obbstack.detectors.proposals import decode_midpoints, encode_midpoints, survives_nms
+from obbstack.detectors.proposals import decode_midpoints, encode_midpoints
 from obbstack.detectors.pyramid import Cells, Head, flatten
 from obbstack.detectors.redet import ReResNet
+from obbstack.detectors.suppression import survives_nms
 from obbstack.presets import MODELS, architecture, preset
 from obbstack.settings import Network, ReDetNetwork
 from obbstack.training.sampling import pad_targets

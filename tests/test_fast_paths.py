@@ -1,7 +1,6 @@
 """Each fast path against its plain form. Those that exist only on a GPU skip without one."""
 
 import math
-import os
 
 import numpy as np
 import pytest
@@ -9,11 +8,13 @@ import torch
 from members import drawn_tiles, member
 from torch.nn import functional as F
 
-from obbstack.detectors import lookup
+from obbstack.detectors import lookup, suppression
+from obbstack.detectors.backbone import Backbone
 from obbstack.detectors.equivariant import TURNS, GroupConv, filter_basis
 from obbstack.detectors.folding import folded
+from obbstack.detectors.pyramid import doubled, plus_doubled
 from obbstack.presets import MODELS
-from obbstack.settings import Inference
+from obbstack.settings import Inference, Network
 from obbstack.training import acceleration, devices
 from obbstack.training.inference import Predictor
 from obbstack.training.sampling import Batches
@@ -22,8 +23,6 @@ from obbstack.training.step import Trainer, augment
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
-if not ON_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture
@@ -38,17 +37,49 @@ def distance(found, expected):
 
 
 @pytest.mark.parametrize(("count", "taps", "width"), [(37, 16, 256), (301, 1, 24), (1, 4, 3)])
-def test_the_triton_kernel_equals_embedding_bag_with_its_gradient(count, taps, width):
-    pytest.importorskip("triton")
+def test_blending_rows_equals_embedding_bag_with_its_gradient(count, taps, width):
     torch.manual_seed(0)
     table = torch.randn(20, width, device=DEVICE, requires_grad=True)
-    rows = torch.randint(20, (count, taps), device=DEVICE)
+    rows = torch.randint(19, (count, taps), device=DEVICE)
     weights = torch.randn(count, taps, device=DEVICE).relu()
-    found = lookup.blend(table, rows.int(), weights)
-    expected = F.embedding_bag(rows, table, per_sample_weights=weights, mode="sum")
-    torch.testing.assert_close(found, expected)
-    gradients = (torch.autograd.grad(x.square().sum(), table) for x in (found, expected))
-    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-4)
+    found = lookup.blend_rows(table, rows, weights)
+    sums = F.embedding_bag(rows, table, per_sample_weights=weights, mode="sum")
+    gradient, own = (torch.autograd.grad(x.square().sum() / 2, table)[0] for x in (sums, found))
+    torch.testing.assert_close((found, own), (sums, gradient), atol=1e-3, rtol=1e-4)
+    # Without a GPU the kernel runs in Triton's interpreter.
+    visit = pytest.importorskip("obbstack.detectors.kernels").visit
+    found, own = torch.full_like(sums, math.nan), torch.zeros_like(table)
+    visit(table.detach(), rows.int(), weights, found, back=False)
+    visit(own, rows.int(), weights, found, back=True)
+    torch.testing.assert_close((found, own), (sums, gradient), atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("count", [1, 150])
+def test_the_triton_nms_equals_the_matrix_form(count):
+    pytest.importorskip("triton")
+    torch.manual_seed(0)
+    boxes = 10 + 20 * torch.rand(2, count, 4, device=DEVICE)
+    expected = suppression.survives_nms(boxes.cpu(), 0.5)
+    assert torch.equal(suppression.unbeaten(boxes, 0.5).cpu(), expected)
+    assert 0 < expected.sum() <= max(2, count)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (3, 5)])
+def test_doubling_equals_interpolation(shape):
+    x, fine = torch.randn(2, 4, *shape), torch.randn(2, 4, 2 * shape[0], 2 * shape[1])
+    nearest, smooth = (F.interpolate(x, scale_factor=2.0, mode=m) for m in ("nearest", "bilinear"))
+    found = doubled(x), doubled(x, bilinear=True), plus_doubled(fine, x)
+    torch.testing.assert_close(found, (nearest, smooth, fine + nearest))
+
+
+@pytest.mark.parametrize("name", ["resnet18", "resnet26d", "resnext50_32x4d", "resnetblur18"])
+def test_every_kind_of_resnet_folds(name):
+    backbone, images = Backbone(Network(name)).to(DEVICE), 255 * torch.rand(2, 3, 64, 64).to(DEVICE)
+    with torch.no_grad():
+        for weight in (p for p in backbone.parameters() if p.dim() == 1):
+            weight.uniform_(0.2, 1)
+        backbone(images)
+        assert distance(folded(backbone, torch.float32)(images), backbone.eval()(images)) < 2e-3
 
 
 @pytest.mark.parametrize(("inputs", "side"), [(3, 7), (16, 3), (24, 1)])
@@ -156,6 +187,7 @@ def test_fast_inference_gives_the_plain_detections(model, compiling, monkeypatch
     fast.expect([(128, 128)] * 1000)
     found = fast(tiles.images)
     monkeypatch.setattr(lookup, "HAS_TRITON", False)
+    monkeypatch.setattr("obbstack.detectors.rectified.HAS_CUDNN", False)
     expected = plain(tiles.images)
     assert fast.fast
     assert len(expected.score) > 16

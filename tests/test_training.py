@@ -221,6 +221,15 @@ def test_every_view_maps_back_to_the_same_box(views):
     assert found.score == pytest.approx([0.8])
 
 
+@pytest.mark.parametrize(("halve_from", "sides"), [(3, [4]), (5, [])])
+def test_long_objects_are_also_sought_at_half_size(halve_from, sides):
+    tile = np.zeros((40, 90, 3), np.uint8)
+    tile[6:8, 60:62] = 204
+    found = Predictor(BrightPixels(), Inference(nms_iou=0.9, halve_from=halve_from), CPU)([tile])
+    assert sorted(np.ptp(found.corners[..., 0], axis=1)) == pytest.approx([2] * 4 + sides)
+    assert found.corners.mean((0, 1)) == pytest.approx([61, 7])
+
+
 @pytest.mark.parametrize("model", MODELS)
 def test_weights_saved_while_training_load_strictly_and_carry_over_to_other_classes(
     model, tmp_path

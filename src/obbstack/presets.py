@@ -31,7 +31,7 @@ _SMALL = {
     "batch": 8,
     "optimizer": "adamw",
     "learning_rate": 1e-3,
-    "backbone_rate": 0.3,
+    "backbone_rate": 0.2,
     "weight_decay": 0.05,
     "schedule": "cosine",
     "warmup_steps": 50,
@@ -40,7 +40,7 @@ _SMALL = {
     "nms_iou": 0.5,
     "box_voting": True,
     "views": 4,
-    "merge_iou": 0.2,
+    "merge_iou": 0.4,
     "align_to_labels": True,
 }
 _PAPER_RCNN = {"frozen_stages": 2, "frozen_norms": True}
@@ -53,7 +53,8 @@ _SMALL_RCNN = {
     "border_anchors": True,
     "anchor_samples": 64,
     "proposals": 128,
-    "roi_samples": 48,
+    "roi_samples": 96,
+    "score_fit": True,
     "jittered_labels": 4,
 }
 _SMALL_CASCADE = _SMALL_RCNN | {"sharp_angles": True, "enlarge_rois": True}
@@ -86,7 +87,7 @@ MODELS = {
             "soft_heatmap": True,
             "iou_loss": True,
             "learning_rate": 2e-3,
-            "backbone_rate": 0.2,
+            "backbone_rate": 0.12,
         },
     ),
     "oriented_rcnn": Architecture(
@@ -119,7 +120,7 @@ MODELS = {
             "warmup_steps": 1000,
             "clip_norm": None,
         },
-        small={"width": 64, "neck_blocks": 1, "learning_rate": 2e-3, "backbone_rate": 0.2},
+        small={"width": 64, "neck_blocks": 1, "learning_rate": 2e-3, "backbone_rate": 0.12},
     ),
 }
 
@@ -167,7 +168,7 @@ class Sizes:
 # Coarse steps, so that a few new labels do not change the tiling.
 _SCALES = (0.0625, 0.125, 0.1875, 0.25, 0.375, 0.5, 0.625, 0.75, 1.0, 1.25)
 NARROW_PIXELS = 9.0  # what `small` makes of narrow objects: two cells of the finest map
-SMALL_SAMPLES = 44_000
+SMALL_SAMPLES = 52_000
 
 
 def _stepped(pixels: float, low: int, high: int, step: int = 32) -> int:
@@ -190,7 +191,10 @@ def fitted_to_data(settings: Mapping[str, Any], size: str, sizes: Sizes) -> dict
         min(_stepped(sizes.longest * scale, 64 if size == "small" else 200, 512, 40), tile // 2),
     )
     if size == "small":
-        fitted.setdefault("crop", _stepped(1.3 * sizes.long * scale, 192, 384))
+        crop = fitted.setdefault("crop", _stepped(1.3 * sizes.long * scale, 192, 384))
+        # Training seldom shows an object whole if it is nearly as long as a crop.
+        if crop and crop < tile and sizes.longest * scale > 0.7 * crop:
+            fitted.setdefault("halve_from", round(0.7 * crop))
     return fitted
 
 

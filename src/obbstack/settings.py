@@ -85,6 +85,7 @@ class RCNNNetwork(Network):
     proposals: int = setting(2000, "Proposals an image; a crowded tile gets more.", ge=8)
     roi_samples: int = setting(512, "Proposals that an image trains on.", ge=4)
     jittered_labels: int = setting(0, "Shaken copies of each label among the proposals.", ge=0)
+    score_fit: bool = setting(False, "Teach lower scores for refined boxes that fit poorly.")
 
 
 @dataclass(frozen=True)
@@ -152,6 +153,9 @@ class Inference:
     nms_iou: float = setting(0.1, "NMS inside a tile.", ge=0, le=1)
     box_voting: bool = setting(False, "Average each kept box with those that it suppresses.")
     views: Literal[1, 2, 4, 8] = setting(1, "Flips and quarter turns of each tile, fused.")
+    halve_from: float | None = setting(
+        None, "Objects this many pixels long are also sought in each tile at half size.", gt=0
+    )
     max_detections: int | None = setting(
         None, "A cap for each tile. Tiles that reach it are counted in the log.", ge=1
     )

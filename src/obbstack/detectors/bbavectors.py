@@ -19,8 +19,9 @@ from obbstack.detectors.base import (
     per_class,
     quality_focal,
 )
-from obbstack.detectors.boxes import TINY, envelope, rotate, rotated_iou, to_corners
-from obbstack.detectors.pyramid import Cells, Head
+from obbstack.detectors.boxes import SURE_IOU, TINY, envelope, rotate, rotated_iou, to_corners
+from obbstack.detectors.pyramid import Cells, Head, doubled
+from obbstack.detectors.rectified import conv_relu
 from obbstack.settings import BBAVectorsNetwork
 
 STRIDE = 4
@@ -126,7 +127,7 @@ def focal_loss(logits: Tensor, heat: Tensor) -> Tensor:
     return -torch.where(peak, hit, miss).sum() / peak.sum().clamp(min=1)
 
 
-def soft_heatmap_loss(logits: Tensor, targets: Targets) -> Tensor:
+def soft_heatmap_loss(logits: Tensor, targets: Targets, heights: Tensor) -> Tensor:
     """Regress Gaussians that have each box's own shape, with no one cell singled out.
 
     Nobody can tell the very centre of a long ship, so under `focal_loss` large objects score low.
@@ -146,7 +147,7 @@ def soft_heatmap_loss(logits: Tensor, targets: Targets) -> Tensor:
             * targets.valid[:, part, None, None]
         )
         channel = targets.labels[:, part, None, None].expand_as(bells)
-        heat = heat.scatter_reduce(1, channel, bells, "amax")
+        heat = heat.scatter_reduce(1, channel, bells * heights[:, part, None, None], "amax")
         # An object counts by the root of its area, or large ones would drown the small.
         weight = torch.maximum(weight, ((bells > 0.05) * mass[:, part, None, None].rsqrt()).amax(1))
     weight = torch.where(weight > 0, weight, 0.4)[:, None]
@@ -164,8 +165,8 @@ class Merge(nn.Module):
         self.mix = ConvNorm(nn.Conv2d(width + shallow, width, 1))
 
     def forward(self, deep: Tensor, shallow: Tensor) -> Tensor:
-        deep = F.interpolate(deep, shallow.shape[2:], mode="bilinear")
-        return self.mix.forward(torch.cat([self.refine(deep).relu_(), shallow], 1)).relu_()
+        deep = conv_relu(self.refine, doubled(deep, bilinear=True))
+        return conv_relu(self.mix, torch.cat([deep, shallow], 1))
 
 
 class BBAVectors(Detector):
@@ -231,15 +232,21 @@ class BBAVectors(Detector):
             return (F.smooth_l1_loss(found, wanted, reduction="none").mean(-1) * weight).sum()
 
         losses = {
-            "heatmap": soft_heatmap_loss(logits, in_cells)
-            if network.soft_heatmap
-            else focal_loss(logits, draw_heatmap(in_cells, logits.shape)),
             "offset": error(offset, boxes[..., :2] - cell),
             "box": error(shape, encode_shape(boxes, network.variant)),
         }
+        heights = torch.ones_like(in_cells.boxes[..., 0])
         if network.iou_loss:
             overlap = rotated_iou(boxes, fit_rectangle(cell + offset, shape))
-            losses["iou"] = 2 * ((1 - overlap) * share).sum()
+            losses["iou"] = 5 * ((1 - overlap) * share).sum()
+            # An object whose box is hard to get right should rank below one whose box is sure.
+            usual = overlap.detach().unflatten(1, (1 + network.stray_cells, -1)).mean(1)
+            heights = (usual / SURE_IOU).clamp(0.25, 1)
+        losses["heatmap"] = (
+            soft_heatmap_loss(logits, in_cells, heights)
+            if network.soft_heatmap
+            else focal_loss(logits, draw_heatmap(in_cells, logits.shape))
+        )
         if rotated is not None:
             turned = area < UPRIGHT_IOU * envelope(boxes)[..., 2] * envelope(boxes)[..., 3]
             losses["orientation"] = F.binary_cross_entropy_with_logits(

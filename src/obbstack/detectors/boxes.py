@@ -7,6 +7,7 @@ from torch import Tensor
 
 MAX_LOG_RATIO = 4.135  # a decoded side is at most 62.5 times its reference
 TINY = 1e-6
+SURE_IOU = 0.85  # where scores follow a box's fit, this one earns the full score
 
 
 def wrap(angle: Tensor) -> Tensor:

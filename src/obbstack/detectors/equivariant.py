@@ -5,6 +5,7 @@ holds one of them: in channels-last memory a field's statistics then need no cop
 """
 
 import math
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +38,7 @@ class GroupConv(nn.Module):
     """
 
     expansion: Tensor
+    dilation = groups = 1
 
     def __init__(
         self,
@@ -98,6 +100,31 @@ class FieldNorm(nn.BatchNorm2d):
             .reshape(batch, height, width, channels)
             .permute(0, 3, 1, 2)
         )
+
+
+def conv_norm(inputs: int, outputs: int, kernel: int, stride: int = 1) -> list[nn.Module]:
+    return [GroupConv(inputs, outputs, kernel, stride, kernel // 2, bias=False), FieldNorm(outputs)]
+
+
+class Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int, bottleneck: bool) -> None:
+        super().__init__()
+        widths = (
+            (inputs, outputs // 4, outputs // 4, outputs)
+            if bottleneck
+            else (inputs, outputs, outputs)
+        )
+        shapes = ((1, 1), (3, stride), (1, 1)) if bottleneck else ((3, stride), (3, 1))
+        layers: list[nn.Module] = []
+        for (before, after), shape in zip(pairwise(widths), shapes, strict=True):
+            layers += [*conv_norm(before, after, *shape), nn.ReLU()]
+        self.path = nn.Sequential(*layers[:-1])
+        changes = stride > 1 or inputs != outputs
+        self.shortcut = nn.Sequential(*conv_norm(inputs, outputs, 1, stride) if changes else ())
+
+    def forward(self, x: Tensor) -> Tensor:
+        total: Tensor = self.path(x) + self.shortcut(x)
+        return total.relu_()
 
 
 def turn_fields(pooled: Tensor, angle: Tensor) -> Tensor:

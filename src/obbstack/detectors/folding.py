@@ -1,43 +1,99 @@
 """Doing once, before inference, the arithmetic that involves only weights."""
 
 import copy
+from collections.abc import Iterable
+from itertools import pairwise
 from typing import TypeVar
 
 import torch
+from timm.models.resnet import BasicBlock, Bottleneck
 from torch import Tensor, nn
 
 from obbstack.detectors.backbone import ConvNorm
-from obbstack.detectors.equivariant import FieldNorm, GroupConv
+from obbstack.detectors.equivariant import Block, FieldNorm, GroupConv
+from obbstack.detectors.rectified import conv_relu
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def _with_weights(conv: nn.Conv2d, weight: Tensor, bias: Tensor | None) -> nn.Conv2d:
-    conv.weight, conv.bias = nn.Parameter(weight), None if bias is None else nn.Parameter(bias)
-    return conv
+class Folded(nn.Conv2d):
+    """A convolution that stands for a group convolution, or for one and its norm."""
+
+    def __init__(self, like: nn.Conv2d | GroupConv, weight: Tensor, bias: Tensor | None) -> None:
+        how = {key: getattr(like, key) for key in ("stride", "padding", "dilation", "groups")}
+        inputs, outputs = weight.shape[1] * like.groups, len(weight)
+        super().__init__(inputs, outputs, like.kernel_size, device="meta", **how)
+        self.weight, self.bias = nn.Parameter(weight), None if bias is None else nn.Parameter(bias)
 
 
-def _expanded(layer: GroupConv) -> nn.Conv2d:
-    kernel = layer.kernel()
-    outputs, inputs, side, _ = kernel.shape
-    conv = nn.Conv2d(inputs, outputs, side, layer.stride, layer.padding, device="meta")
-    return _with_weights(conv, kernel, layer.channel_bias())
+class Rectified(nn.Module):
+    def __init__(self, conv: nn.Module) -> None:
+        super().__init__()
+        self.conv = conv
+
+    def forward(self, x: Tensor) -> Tensor:
+        return conv_relu(self.conv, x)
+
+
+class Residual(nn.Module):
+    """A ResNet's block, in which every convolution takes its ReLU with it."""
+
+    def __init__(self, path: list[nn.Module], shortcut: list[nn.Module]) -> None:
+        super().__init__()
+        self.path, self.last = nn.Sequential(*map(Rectified, path[:-1])), path[-1]
+        self.shortcut = nn.Sequential(*shortcut)
+        if shortcut and isinstance(
+            shortcut[-1], Folded
+        ):  # its bias costs nothing in the last layer
+            self.last.bias += shortcut[-1].bias  # type: ignore[operator]
+            shortcut[-1].bias = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return conv_relu(self.last, self.path(x), self.shortcut(x))
+
+
+def _working(layers: Iterable[nn.Module]) -> list[nn.Module]:
+    return [layer for layer in layers if not isinstance(layer, nn.Identity)]
+
+
+def _as_residual(block: nn.Module) -> nn.Module:
+    """Return the block as it is if it holds more than convolutions and ReLUs, such as attention."""
+    if isinstance(block, Block):
+        path, shortcut = _working(block.path), _working(block.shortcut)
+    elif type(block) in (BasicBlock, Bottleneck):
+        parts = dict(block.named_children())
+        shortcut = _working(parts.pop("downsample", nn.Sequential()).children())
+        path = _working(parts.values())
+    else:
+        return block
+    if not all(isinstance(layer, Folded | nn.ReLU) for layer in path):
+        return block
+    return Residual([layer for layer in path if isinstance(layer, Folded)], shortcut)
 
 
 def _fold(module: nn.Module, dtype: torch.dtype) -> None:
-    children = list(module.named_children())
-    for (name, layer), (after, norm) in zip(children, [*children[1:], ("", None)], strict=False):
+    for (name, layer), (after, norm) in pairwise([*module.named_children(), ("", nn.Identity())]):
         if isinstance(layer, GroupConv):
-            layer = _expanded(layer)
+            layer = Folded(layer, layer.kernel(), layer.channel_bias())
             if isinstance(norm, FieldNorm):
                 layer = ConvNorm(layer, norm.per_channel())
                 setattr(module, after, nn.Identity())
-            else:
-                setattr(module, name, layer.to(dtype))
         if isinstance(layer, ConvNorm):
-            setattr(module, name, _with_weights(layer.conv, *layer.folded()).to(dtype))
-        else:
+            layer = Folded(layer.conv, *layer.folded())
+        if isinstance(layer, Folded):
+            setattr(module, name, layer.to(dtype))
+        elif not isinstance(layer, FieldNorm):
             _fold(layer, dtype)
+            setattr(module, name, _as_residual(layer))
+
+
+def _fuse_stems(model: nn.Module) -> None:
+    for chain in (m for m in list(model.modules()) if isinstance(m, nn.Sequential | nn.ModuleDict)):
+        named = [pair for pair in chain.named_children() if not isinstance(pair[1], nn.Identity)]
+        for (name, conv), (after, activation) in pairwise(named):
+            if isinstance(conv, Folded) and isinstance(activation, nn.ReLU):
+                setattr(chain, name, Rectified(conv))
+                setattr(chain, after, nn.Identity())
 
 
 @torch.no_grad()
@@ -45,4 +101,5 @@ def folded(model: Model, dtype: torch.dtype) -> Model:
     """Return a copy in which filters are expanded and norms folded in, as ``dtype`` convolutions."""
     model = copy.deepcopy(model)
     _fold(model, dtype)
+    _fuse_stems(model)
     return model.eval().requires_grad_(False)

@@ -1,4 +1,4 @@
-"""The Triton kernel behind `lookup.blend_rows`."""
+"""The Triton kernels behind `lookup.blend_rows` and `suppression.survives_nms`."""
 
 import triton
 import triton.language as tl
@@ -42,3 +42,36 @@ def visit(table: Tensor, rows: Tensor, weights: Tensor, sums: Tensor, back: bool
     grid = triton.cdiv(count, SUMS_IN_A_ROW), triton.cdiv(width, columns)
     constants = width, taps, back, SUMS_IN_A_ROW, columns
     _visit[grid](table, rows, weights, sums, count, *constants, num_warps=1)
+
+
+@triton.jit
+def _suppress(  # type: ignore[no-untyped-def]
+    boxes, alive, survivors, count, share, OWN: tl.constexpr, RIVALS: tl.constexpr
+):
+    boxes += tl.program_id(1) * 4 * count
+    group = tl.program_id(1) * count
+    own = tl.program_id(0) * OWN + tl.arange(0, OWN)
+    real = own < count
+    x, y = tl.load(boxes + own, real, 0.0), tl.load(boxes + count + own, real, 0.0)
+    w, h = tl.load(boxes + 2 * count + own, real, 0.0), tl.load(boxes + 3 * count + own, real, 0.0)
+    excess = tl.full((OWN, RIVALS), 0.0, tl.float32)
+    for first in range(0, (tl.program_id(0) + 1) * OWN, RIVALS):
+        rival = first + tl.arange(0, RIVALS)[None, :]
+        there = rival < count
+        u, v = tl.load(boxes + rival, there, 0.0), tl.load(boxes + count + rival, there, 0.0)
+        a = tl.load(boxes + 2 * count + rival, there, 0.0)
+        b = tl.load(boxes + 3 * count + rival, there, 0.0)
+        wide = tl.minimum((w[:, None] + a) / 2 - tl.abs(x[:, None] - u), tl.minimum(w[:, None], a))
+        high = tl.minimum((h[:, None] + b) / 2 - tl.abs(y[:, None] - v), tl.minimum(h[:, None], b))
+        over = tl.maximum(wide, 0.0) * high - share * ((w * h)[:, None] + a * b)
+        counts = (rival < own[:, None]) & (tl.load(alive + group + rival, there, 0) != 0)
+        excess = tl.maximum(excess, tl.where(counts, over, 0.0))
+    tl.store(survivors + group + own, tl.max(excess, 1) <= 0, real)
+
+
+def suppress(boxes: Tensor, alive: Tensor, max_iou: float) -> Tensor:
+    """Which of ``(B, 4, N)`` boxes no earlier one that is alive overlaps by more than ``max_iou``."""
+    survivors, (groups, count) = alive.new_empty(alive.shape), alive.shape
+    share = max_iou / (1 + max_iou)  # the same limit, as a share of the two areas' sum
+    _suppress[triton.cdiv(count, 64), groups](boxes, alive, survivors, count, share, 64, 32)
+    return survivors

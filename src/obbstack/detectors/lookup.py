@@ -42,6 +42,22 @@ def spread(sums: Tensor, rows: Tensor, weights: Tensor, length: int) -> Tensor:
     return table
 
 
+@blend.register_kernel("cpu")
+def _blend_on_cpu(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+    return F.embedding_bag(rows, table.detach(), per_sample_weights=weights, mode="sum")
+
+
+@spread.register_kernel("cpu")
+def _spread_on_cpu(sums: Tensor, rows: Tensor, weights: Tensor, length: int) -> Tensor:
+    """Each row's gradient is a weighted sum too, and quicker as one than by torch's own backward."""
+    rows, order = rows.flatten().sort(stable=True)
+    counts = rows.bincount(minlength=length)
+    return F.embedding_bag(
+        order // weights.shape[1], sums.contiguous(), counts.cumsum(0) - counts, mode="sum",
+        per_sample_weights=weights.flatten()[order],
+    )  # fmt: skip
+
+
 def _remember(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor], output: Tensor) -> None:
     ctx.length = inputs[0].shape[0]
     ctx.save_for_backward(*inputs[1:])
@@ -63,6 +79,6 @@ def as_table(values: Tensor) -> Tensor:
 
 def blend_rows(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
     """Return ``(N, C)`` sums of ``(N, taps)`` rows, each times its float32 weight."""
-    if uses_triton(table.device):
+    if table.is_cpu or uses_triton(table.device):
         return blend(table, rows.int(), weights)
     return F.embedding_bag(rows, table, per_sample_weights=weights, mode="sum")

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from obbstack.detectors.assignment import match, sample
-from obbstack.detectors.base import Targets, chunk_size, pick
+from obbstack.detectors.base import Targets, pick
 from obbstack.detectors.boxes import (
     MAX_LOG_RATIO,
     corner_offsets,
@@ -16,10 +16,10 @@ from obbstack.detectors.boxes import (
     upright_iou,
 )
 from obbstack.detectors.pyramid import Cells, Head, initialise
+from obbstack.detectors.suppression import survives_nms
 from obbstack.settings import RCNNNetwork
 
 ASPECTS = (0.5, 1.0, 2.0)
-NMS_ROUNDS = 6
 
 
 def make_anchors(maps: list[Tensor], scale: float) -> Tensor:
@@ -74,21 +74,6 @@ def _clipped(boxes: Tensor, height: int, width: int) -> Tensor:
     return F.pad(torch.cat([(low + high) / 2, (high - low).clamp(min=0.01)], -1), (0, 1))
 
 
-def survives_nms(boxes: Tensor, max_iou: float, rounds: int = NMS_ROUNDS) -> Tensor:
-    """NMS of upright ``(B, N, 4)`` boxes in falling order of score, as a mask.
-
-    Each round lets the last round's survivors suppress, which reaches greedy NMS exactly unless
-    suppressions chain deeper than ``rounds``. An even count errs towards keeping a box.
-    """
-    # Sums of zeros and ones are only compared with zero, so half the bits will do.
-    kind = torch.bfloat16 if torch.is_autocast_enabled("cuda") else boxes.dtype
-    beats = (upright_iou(boxes[:, :, None], boxes[:, None]) > max_iou).triu(1).to(kind)
-    alive = torch.ones_like(beats[:, :1])
-    for _ in range(rounds):
-        alive = (alive @ beats == 0).to(beats.dtype)
-    return alive[:, 0].bool()
-
-
 class ProposalNetwork(nn.Module):
     def __init__(self, network: RCNNNetwork, oriented: bool) -> None:
         super().__init__()
@@ -121,11 +106,8 @@ class ProposalNetwork(nn.Module):
         if not self.oriented:
             found = _clipped(found, 4 * maps[0].shape[2], 4 * maps[0].shape[3])
         levels = envelope(found).view(-1, offers[0].shape[1], 4)
-        alive = [
-            survives_nms(some, 0.8 if self.oriented else 0.7)
-            for some in levels.split(chunk_size(levels.shape[1] ** 2))
-        ]
-        logits = torch.where(torch.cat(alive).view(len(found), -1), offered[..., 0], -torch.inf)
+        alive = survives_nms(levels, 0.8 if self.oriented else 0.7).view(len(found), -1)
+        logits = torch.where(alive, offered[..., 0], -torch.inf)
         logit, index = logits.topk(min(count, start))
         return pick(found, index), logit
 

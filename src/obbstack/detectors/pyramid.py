@@ -8,6 +8,31 @@ from torch.nn import functional as F
 
 from obbstack.detectors.boxes import rotate
 from obbstack.detectors.lookup import as_table, blend_rows
+from obbstack.detectors.rectified import conv_relu
+
+
+def plus_doubled(fine: Tensor, coarse: Tensor) -> Tensor:
+    """Add each coarse cell to the four fine ones below it.
+
+    Here and in `doubled`, `F.interpolate` would work in float32 and scatter its gradient atomically.
+    """
+    batch, channels, height, width = coarse.shape
+    total = fine.permute(0, 2, 3, 1).reshape(batch, height, 2, width, 2, channels)
+    total = total + coarse.permute(0, 2, 3, 1)[:, :, None, :, None]
+    return total.reshape(batch, 2 * height, 2 * width, channels).permute(0, 3, 1, 2)
+
+
+def doubled(x: Tensor, bilinear: bool = False) -> Tensor:
+    """Enlarge a map to twice its height and width."""
+    x = x.permute(0, 2, 3, 1)
+    for axis in (2, 1):
+        halves, last = [x, x], x.shape[axis] - 1
+        if bilinear:
+            before = torch.cat([x.narrow(axis, 0, 1), x.narrow(axis, 0, last)], axis)
+            after = torch.cat([x.narrow(axis, 1, last), x.narrow(axis, last, 1)], axis)
+            halves = [x.lerp(before, 0.25), x.lerp(after, 0.25)]
+        x = torch.stack(halves, axis + 1).flatten(axis, axis + 1)
+    return x.permute(0, 3, 1, 2)
 
 
 class FeaturePyramid(nn.Module):
@@ -25,7 +50,7 @@ class FeaturePyramid(nn.Module):
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
         sums = [lateral(x) for lateral, x in zip(self.lateral, maps, strict=True)]
         for level in range(len(sums) - 2, -1, -1):
-            sums[level] = sums[level] + F.interpolate(sums[level + 1], scale_factor=2.0)
+            sums[level] = plus_doubled(sums[level], sums[level + 1])
         levels = [smooth(x) for smooth, x in zip(self.smooth, sums, strict=True)]
         return [*levels, levels[-1][..., ::2, ::2]]
 
@@ -58,7 +83,7 @@ class Cells:
         """Return start, height and width, chosen on the device so that nothing is uploaded."""
         start = height = width = torch.zeros_like(level)
         for k, (first, (h, w)) in enumerate(zip(self.starts, self.shapes, strict=True)):
-            here = level == k
+            here = (level == k).to(level.dtype)
             start, height, width = start + here * first, height + here * h, width + here * w
         return start, height, width
 
@@ -66,7 +91,9 @@ class Cells:
         """Return rows of the whole batch's table, and whether each cell is inside its map."""
         start, height, width = self._of_level(level)
         batch, cells, _ = self.table.shape
-        image = torch.arange(batch, device=level.device).view(-1, *[1] * (level.dim() - 1))
+        image = torch.arange(batch, device=level.device, dtype=level.dtype).view(
+            -1, *[1] * (level.dim() - 1)
+        )
         inside = ((row >= 0) & (row < height)) & ((column >= 0) & (column < width))
         return (image * cells + start + row * width + column) * inside, inside
 
@@ -91,24 +118,21 @@ class Cells:
         Columns run along ``w``. A bin is the mean of ``samples`` squared bilinear samples, with
         zeros outside the map, taken as one weighted sum of table rows.
         """
-        device, level = rois.device, level[..., None, None, None, None]
-        x, y, w, h, angle = rois[..., None, None, None, None, :].unbind(-1)
-        steps = (torch.arange(bins * samples, device=device) + 0.5) / (bins * samples) - 0.5
+        level = level.int()[..., None]
+        x, y, w, h, angle = rois[..., None, :].unbind(-1)
+        # All of a box's samples lie along one axis, bin by bin: short axes are slow to run over.
+        steps = (torch.arange(bins * samples, device=rois.device) + 0.5) / (bins * samples) - 0.5
         steps = steps.view(bins, samples)
-        along, across = steps[None, :, None, :] * w, steps[:, None, :, None] * h
-        dx, dy = rotate(along, across, angle)
+        across, along = torch.broadcast_tensors(steps[:, None, :, None], steps[:, None])
+        dx, dy = rotate(along.flatten() * w, across.flatten() * h, angle)
         stride = 4 * 2**level
         column, row = (x + dx) / stride - 0.5, (y + dy) / stride - 0.5
-        pair = torch.arange(2, device=device)
         left, top = column.floor(), row.floor()
-        weight_x = 1 - ((column - left)[..., None, None] - pair).abs()
-        weight_y = 1 - ((row - top)[..., None, None] - pair[:, None]).abs()
-        rows, inside = self._rows(
-            level[..., None, None],
-            top.long()[..., None, None] + pair[:, None],
-            left.long()[..., None, None] + pair,
-        )
-        weights = weight_x * (weight_y / samples**2) * inside
+        pair = torch.arange(2, device=rois.device, dtype=torch.int32).view(2, 1, 1, 1)
+        weight_x, weight_y = 1 - (column - left - pair).abs(), 1 - (row - top - pair).abs()
+        rows, inside = self._rows(level, (top.int() + pair)[:, None], left.int() + pair)
+        weights = weight_x * (weight_y / samples**2)[:, None] * inside
+        rows, weights = (x.movedim((0, 1), (-2, -1)) for x in (rows, weights))
         taps = 4 * samples**2
         pooled = blend_rows(
             self.table.flatten(0, 1), rows.reshape(-1, taps), weights.reshape(-1, taps)
@@ -126,7 +150,7 @@ class Head(nn.Module):
         self.output = nn.Conv2d(hidden, outputs, kernel, padding=kernel // 2)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.output.forward(self.hidden(x).relu_()).float()
+        return self.output.forward(conv_relu(self.hidden, x)).float()
 
     def at(self, patches: Tensor, inside: Tensor) -> Tensor:
         """Return the dense result ``(N, outputs)`` at the centres of ``Cells.patches``."""

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from obbstack.detectors.assignment import match, sample
 from obbstack.detectors.base import Targets, per_class, pick
 from obbstack.detectors.boxes import (
+    SURE_IOU,
     decode_offsets,
     encode_offsets,
     envelope,
@@ -39,7 +40,7 @@ class RoIHead(nn.Module):
 
     def __init__(self, network: RCNNNetwork, classes: int, stage: Stage) -> None:
         super().__init__()
-        self.network, self.background, self.stage = network, classes, stage
+        self.network, self.stage = network, stage
         self.hidden = nn.Sequential(
             nn.Linear(network.width * BINS**2, network.head_width),
             nn.ReLU(inplace=True),
@@ -106,13 +107,16 @@ class RoIHead(nn.Module):
             offsets = offsets.gather(2, label[..., None, None].expand(-1, -1, 1, 5))
         wanted = encode_offsets(pick(targets.boxes, row), rois) / self.spread
         error = F.smooth_l1_loss(offsets[:, :, 0], wanted * positive[..., None], reduction="none")
-        surprise = F.cross_entropy(
-            logits.mT, torch.where(positive, label, self.background), reduction="none"
-        )
+        refined, belief = self.decode(offsets.detach(), rois)[:, :, 0], positive.float()
+        if self.network.score_fit:
+            fit = rotated_iou(pick(targets.boxes, row), refined)
+            belief = belief * ((fit - 0.3) / (SURE_IOU - 0.3)).clamp(0, 1)
+        logs = logits.log_softmax(-1)
+        surprise = -torch.lerp(logs[..., -1], logs.gather(2, label[..., None])[..., 0], belief)
         share = used / used.sum().clamp(min=1)
         losses = {
             "class": (surprise * share).sum(),
             "box": (error.sum(-1) * positive * share).sum(),
         }
         was_label = (index >= proposals) & (index < proposals + labels)
-        return losses, self.decode(offsets.detach(), rois)[:, :, 0], used & ~was_label
+        return losses, refined, used & ~was_label

@@ -17,7 +17,7 @@ from obbstack.detectors.base import (
     quality_focal,
 )
 from obbstack.detectors.boxes import rotate, rotated_iou, to_corners
-from obbstack.detectors.pyramid import flatten, initialise
+from obbstack.detectors.pyramid import doubled, flatten, initialise
 from obbstack.settings import RTMDetNetwork
 
 STRIDES = (8, 16, 32)
@@ -69,8 +69,8 @@ class Neck(nn.Module):
 
     def forward(self, c3: Tensor, c4: Tensor, c5: Tensor) -> list[Tensor]:
         r5 = self.reduce5(c5)
-        r4 = self.reduce4(self.top4(F.interpolate(r5, scale_factor=2.0), c4))
-        n3 = self.top3(F.interpolate(r4, scale_factor=2.0), c3)
+        r4 = self.reduce4(self.top4(doubled(r5), c4))
+        n3 = self.top3(doubled(r4), c3)
         n4 = self.up4(self.down3(n3), r4)
         n5 = self.up5(self.down4(n4), r5)
         return [output(x) for output, x in zip(self.outputs, (n3, n4, n5), strict=True)]

@@ -7,7 +7,7 @@ import numpy as np
 
 from obbstack.arrays import Floats, Ints
 from obbstack.geometry.averaging import average_rectangles, number_clusters
-from obbstack.geometry.neighbours import leaders
+from obbstack.geometry.neighbours import leaders, suppress
 from obbstack.geometry.overlap import areas
 from obbstack.geometry.rectangles import to_corners, to_rectangles, untangle
 from obbstack.settings import Inference
@@ -49,6 +49,14 @@ def suppressed(found: Found, settings: Inference) -> Found:
     if not settings.box_voting:
         return found.take(kept)
     return found.take(kept)._replace(corners=_averaged(found, cluster, len(kept)))
+
+
+def with_long_objects(found: Found, halved: Found, settings: Inference) -> Found:
+    """Add the long boxes that were found at half size. Of two boxes on one object the surer stays."""
+    halved = halved._replace(corners=2 * halved.corners)
+    long = to_rectangles(halved.corners)[:, 2] >= (settings.halve_from or 0)
+    both = join([found, halved.take(np.flatnonzero(long))])
+    return both.take(suppress(both.corners, both.score, both.group, settings.nms_iou))
 
 
 def fuse_views(views: list[Found], floor: float) -> Found:

@@ -3,12 +3,14 @@
 import math
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
+from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional as F
 
 from obbstack.arrays import Ints
 from obbstack.detectors.base import Candidates, Detector
@@ -18,7 +20,7 @@ from obbstack.progress import log
 from obbstack.settings import Inference
 from obbstack.training.acceleration import Replay, can_replay, compiled, worth_compiling
 from obbstack.training.devices import mixed_precision, working_type
-from obbstack.training.found import Found, fuse_views, join, suppressed
+from obbstack.training.found import Found, fuse_views, join, suppressed, with_long_objects
 
 MOST_PLACES = 1 << 14  # examined in one tile; several times the most crowded tile of DOTA
 BATCHES_TO_REPLAY = 32  # recording a CUDA graph costs about as much as it saves in so many
@@ -43,6 +45,11 @@ def _turned_back(found: Found, view: View, shape: torch.Size) -> Found:
     transposed, *mirrored = view
     corners = found.corners[..., ::-1] if transposed else found.corners
     return found._replace(corners=np.where(mirrored, [shape[2], shape[1]] - corners, corners))
+
+
+def _halved(pixels: Tensor) -> Tensor:
+    small = F.avg_pool2d(pixels.permute(0, 3, 1, 2).float(), 2).round_().byte().permute(0, 2, 3, 1)
+    return F.pad(small, (0, 0, 0, -small.shape[2] % 32, 0, -small.shape[1] % 32))
 
 
 class _Started(NamedTuple):
@@ -104,7 +111,7 @@ class Predictor:
         yield from map(release, list(waiting))
 
     def _start(self, numbers: Ints, pixels: Tensor) -> _Started:
-        pixels, views = pixels.to(self.device, non_blocking=True), []
+        views = []
         for view in VIEWS[: self.settings.views]:
             shown = _shown(pixels, view)
             candidates = self.fast.get(shown.shape[:3], self.look)(shown)
@@ -134,7 +141,7 @@ class Predictor:
             parts.append(self._above_floor(again, numbers[k : k + 1], tile, view, limit))
         return join(parts)
 
-    def _finish(self, started: _Started) -> Found:
+    def _fused(self, started: _Started) -> Found:
         numbers, pixels, candidates, done = started
         if done is not None:
             done.synchronize()
@@ -142,7 +149,12 @@ class Predictor:
         for view, each in zip(VIEWS, candidates, strict=False):
             found = self._above_floor(each, numbers, pixels, view, self.model.limit)
             views.append(suppressed(_turned_back(found, view, pixels.shape), self.settings))
-        found = fuse_views(views, self.settings.score_floor)
+        return fuse_views(views, self.settings.score_floor)
+
+    def _finish(self, whole: _Started, half: _Started | None = None) -> Found:
+        found = self._fused(whole)
+        if half is not None:
+            found = with_long_objects(found, self._fused(half), self.settings)
         found = found.take(np.lexsort((-found.score, found.tile)))
         if cap := self.settings.max_detections:
             rank = np.arange(len(found.tile)) - np.searchsorted(found.tile, found.tile)
@@ -151,12 +163,14 @@ class Predictor:
         return found
 
     def _stream(self, tiles: Iterable[NDArray[np.uint8]]) -> Iterator[Found]:
-        started = deque[_Started]()
-        for numbers, pixels in self._batches(tiles):
-            started.append(self._start(numbers, pixels))
+        started = deque[list[_Started]]()
+        for numbers, batch in self._batches(tiles):
+            pixels = batch.to(self.device, non_blocking=True)
+            sizes = [pixels, _halved(pixels)] if self.settings.halve_from else [pixels]
+            started.append([self._start(numbers, each) for each in sizes])
             if len(started) > 2 * self.on_gpu:  # the host's share is done while the device works on
-                yield self._finish(started.popleft())
-        yield from map(self._finish, started)
+                yield self._finish(*started.popleft())
+        yield from starmap(self._finish, started)
 
     def __call__(self, tiles: Iterable[NDArray[np.uint8]]) -> Found:
         """Detect in a stream of tiles, numbered as they come. Rows go by tile, then falling score."""

@@ -15,6 +15,7 @@ from obbstack.errors import InputError
 from obbstack.settings import Recipe
 
 MIN_VISIBLE = 0.6  # an object that a sample shows less of is background
+MIN_IN_CROP = 0.4  # the same in a crop, which a long object may never fit
 ON_OBJECT = 0.8  # the share of crops that are placed on an object
 MOST_PADDING = 256  # beyond so many rows, padding costs more than a shape of its own
 PADDING_BOX = (8.0, 8.0, 8.0, 8.0, 0.0)
@@ -118,8 +119,11 @@ class Batches(Dataset[Batch]):
             raise InputError("no training tile holds an object; check the labels, tile and scales")
         self.usable = np.flatnonzero((counts > 0) | recipe.empty_tiles)
         # A crop shows only part of a tile, so tiles with more to show are drawn more often.
+        lengths = np.bincount(
+            np.repeat(np.arange(len(counts)), counts), tiles.all_objects[:, 2], len(counts)
+        )
         self.share = (
-            np.sqrt(counts + 0.25)[self.usable] if recipe.crop else np.ones(len(self.usable))
+            np.sqrt(lengths + 10)[self.usable] if recipe.crop else np.ones(len(self.usable))
         )
         self.steps_per_epoch = math.ceil(len(self.usable) / recipe.batch)
         self.side = math.ceil(min(recipe.crop or tiles.tile, tiles.tile) / 32) * 32
@@ -160,8 +164,10 @@ class Batches(Dataset[Batch]):
     def _visible(self, objects: list[NDArray[np.float32]]) -> list[NDArray[np.float32]]:
         boxes, side = torch.from_numpy(np.concatenate(objects)[:, :5]), self.side
         shown = intersection(torch.tensor([side / 2, side / 2, side, side, 0]), boxes)
-        enough = (shown > MIN_VISIBLE * boxes[:, 2] * boxes[:, 3]).split(list(map(len, objects)))
-        return [held[keep.numpy()] for held, keep in zip(objects, enough, strict=True)]
+        shown, centred = shown / boxes[:, 2:4].prod(1), (boxes[:, :2] - side / 2).abs() < side / 2
+        enough = centred.all(1) & (shown > (MIN_IN_CROP if self.recipe.crop else MIN_VISIBLE))
+        keeps = enough.split(list(map(len, objects)))
+        return [held[keep.numpy()] for held, keep in zip(objects, keeps, strict=True)]
 
     def _draw(
         self, rng: np.random.Generator, tile: int, source: NDArray[np.uint8]
