@@ -26,6 +26,7 @@ from obbstack.training.step import Trainer, augment
 from obbstack.training.weights import build
 
 CLASSES, LABELS, CANDIDATES = 15, 40, 300  # the last two in a tile, and before NMS
+KINDS = 4  # of tile: random weights behave only on those that their norms have seen
 Work = tuple[Callable[[], object], int]  # a call, and the images that it handles
 
 
@@ -36,9 +37,10 @@ class DrawnTiles:
 
     def __init__(self, side: int, count: int = 32) -> None:
         rng, self.tile = np.random.default_rng(0), side
-        blotches = rng.integers(30, 220, (count, side // 16, side // 16, 3), np.uint8)
+        blotches = rng.integers(30, 220, (KINDS, side // 16, side // 16, 3), np.uint8)
         self.images = blotches.repeat(16, 1).repeat(16, 2)
         self.images += rng.integers(0, 16, self.images.shape, np.uint8)
+        self.images = np.tile(self.images, (count // KINDS, 1, 1, 1))
         low, high = [40, 40, 20, 8, 0, 0], [side - 40, side - 40, 80, 20, np.pi, CLASSES]
         self.all_objects = rng.uniform(low, high, (count * LABELS, 6)).astype(np.float32)
         self.all_objects[:, 5] //= 1
@@ -182,7 +184,7 @@ class Case:
     def predictor(self) -> Predictor:
         """Random weights find nothing or everything, so the norms and the floor are set to suit."""
         model, side = self.detector.train(), self.tiles.tile
-        pixels = torch.from_numpy(self.tiles.images[:2]).to(self.device)
+        pixels = torch.from_numpy(self.tiles.images[:KINDS]).to(self.device)
         images = pixels.permute(0, 3, 1, 2).float()
         with torch.no_grad(), mixed_precision(self.device):
             for layer in model.modules():
@@ -192,7 +194,7 @@ class Case:
                 head.classify.bias[-1] = 6
             model.detect(images, model.limit, 0.5)
             scores = model.eval().detect(images, model.limit, 0.5).scores
-        floor = float(scores.topk(CANDIDATES).values[:, -1].max())
+        floor = float(scores.topk(CANDIDATES).values[:, -1].mean())
         settings = replace(group_of(Inference, self.settings), score_floor=floor)
         predictor = Predictor(model, settings, self.device)
         acceleration.PIXELS_TO_COMPILE = 0 if self.compile else np.inf

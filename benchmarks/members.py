@@ -10,6 +10,8 @@ import multiprocessing
 import os
 import sys
 import time
+import traceback
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, redirect_stdout
 from itertools import product
@@ -47,6 +49,8 @@ def rate(work: Work, seconds: float) -> tuple[float, float | None]:
     if ON_GPU:
         torch.cuda.reset_peak_memory_stats()
     call()
+    if ON_GPU:
+        call()  # this one records the CUDA graph
     started = settle()
     call()
     calls = max(1, round(seconds / 3 / (settle() - started)))
@@ -68,9 +72,31 @@ def profile(work: Work, file: Path) -> None:
     file.write_text("microseconds an image, calls, kernel\n" + "".join(lines))
 
 
+def time_peer(make: Callable[[], Work], seconds: float) -> dict:
+    release()
+    torch.backends.cudnn.benchmark = True
+    ours = torch.cuda.memory_allocated() / 2**20 if ON_GPU else 0
+    with redirect_stdout(sys.stderr):
+        work = make()
+        if ON_GPU:
+            work[0]()  # cuDNN tries its algorithms, in memory that should not count
+        speed, megabytes = rate(work, seconds)
+    return {"images_per_s": speed, "megabytes": megabytes and megabytes - ours}
+
+
+def attempt(function: Callable, *arguments: object) -> object:
+    """A peer that runs out of memory, say, must not cost the other figures."""
+    try:
+        return function(*arguments)
+    except Exception:
+        traceback.print_exc()
+        return None
+
+
 def prepare(model: str, mode: str, args: argparse.Namespace) -> None:
     """Compile, which takes minutes and little of the GPU, so several cases do it at once."""
     keep_freed_memory()
+    multiprocessing.set_start_method("fork", force=True)  # for the loader, as in a rule
     case, started = Case(model, args.size, args.tile, args.compile, DEVICE), time.perf_counter()
     for name in (mode, f"{mode}_dense") if args.compile else ():
         getattr(case, name)()[0]()
@@ -101,24 +127,16 @@ def measure(model: str, mode: str, args: argparse.Namespace) -> dict:
         from member_peers import peers
 
         others |= peers(case, mode)
+    if mode == "infer":
+        call, images = case.infer()
+        row["boxes_per_image"] = round(len(call().score) / images)
     if args.fed:
         import member_feeding
 
         images = round(2 * seconds * row["images_per_s"])
-        row["fed_images_per_s"] = getattr(member_feeding, mode)(case, images)
-    row["peers"] = {}
-    torch.backends.cudnn.benchmark = True
-    for name, make in others.items():
-        release()
-        ours = torch.cuda.memory_allocated() / 2**20 if ON_GPU else 0
-        with redirect_stdout(sys.stderr):
-            work = make()
-            if ON_GPU:
-                work[0]()  # cuDNN tries its algorithms, in memory that should not count
-            speed, megabytes = rate(work, seconds)
-        row["peers"][name] = {"images_per_s": speed, "megabytes": megabytes and megabytes - ours}
-        del work
-    return row
+        row["fed_images_per_s"] = attempt(getattr(member_feeding, mode), case, images)
+    timed = {name: attempt(time_peer, make, seconds) for name, make in others.items()}
+    return row | {"peers": {name: peer for name, peer in timed.items() if peer}}
 
 
 def describe(row: dict) -> str:
@@ -174,13 +192,15 @@ def main() -> None:
                 for case in cases[first : first + at_once]
             }
             for ready in [worker.submit(prepare, *case, args) for case, worker in wave.items()]:
-                ready.result()
+                attempt(ready.result)
             for case, worker in wave.items():  # one at a time, with the device to itself
-                rows.append(worker.submit(measure, *case, args).result())
+                if row := attempt(worker.submit(measure, *case, args).result):
+                    rows.append(row)
+                    print(describe(row), file=sys.stderr if args.json else sys.stdout, flush=True)
                 worker.shutdown(wait=False)
-                print(describe(rows[-1]), file=sys.stderr if args.json else sys.stdout, flush=True)
     if args.json:
         print(json.dumps(rows, indent=1))
+    sys.exit(len(rows) < len(cases))
 
 
 if __name__ == "__main__":

@@ -124,7 +124,10 @@ def test_each_model_compiles_as_one_graph_that_gives_the_same_losses(model):
 
 def trainer_and_parts(model, static=True, compiling=False):
     """A rate of nearly nothing keeps the weights still, so that errors do not grow with the steps."""
-    detector, recipe, _ = member(model, batch=4, accumulate=2, optimizer="sgd", learning_rate=1e-12)
+    chosen = {"batch": 4, "accumulate": 2, "optimizer": "sgd", "learning_rate": 1e-12}
+    if model == "swin":
+        model, chosen["backbone"] = "oriented_rcnn", "swin"
+    detector, recipe, _ = member(model, **chosen)
     detector.static, batches = static, Batches(drawn_tiles(8, 128), recipe, one_shape=True)
     compile_for = batches.least_labels if compiling else None
     trainer = Trainer(detector, recipe, batches.side, 10, DEVICE, compile_for)
@@ -156,7 +159,7 @@ def test_fast_training_gives_the_plain_losses_and_gradients(model, compiling, mo
 
 @needs_gpu
 @pytest.mark.parametrize("triton", [True, False])
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", [*MODELS, "swin"])
 def test_a_training_step_never_waits_for_the_gpu(model, triton, monkeypatch):
     monkeypatch.setattr(lookup, "HAS_TRITON", triton)
     trainer, steps = trainer_and_parts(model)

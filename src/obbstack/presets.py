@@ -103,8 +103,7 @@ MODELS = {
         "obbstack.detectors.redet:ReDet",
         ReDetNetwork,
         paper={"distil_epochs": 6},
-        small=_SMALL_CASCADE
-        | {"depth": 18, "frozen_stages": 0, "backbone_rate": 1.0, "distil_epochs": 3},
+        small=_SMALL_CASCADE | {"depth": 18, "frozen_stages": 0, "backbone_rate": 1.0},
     ),
     "rtmdet": Architecture(
         "obbstack.detectors.rtmdet:RTMDet",
@@ -198,6 +197,10 @@ def fitted_to_data(settings: Mapping[str, Any], size: str, sizes: Sizes) -> dict
     return fitted
 
 
-def small_epochs(tiles: int) -> int:
+def with_epochs(settings: Mapping[str, Any], model: str, size: str, tiles: int) -> dict[str, Any]:
     """Train `small` on about the same number of samples whatever the data set's size."""
-    return min(max(round(SMALL_SAMPLES / tiles), 1), 1000)
+    fitted = dict(settings)
+    if size == "small":
+        epochs = fitted.setdefault("epochs", min(max(round(SMALL_SAMPLES / tiles), 1), 1000))
+        fitted.setdefault("distil_epochs", math.ceil(epochs / 6) if model == "redet" else 0)
+    return fitted

@@ -28,7 +28,7 @@ from obbstack.errors import InputError, some, suggest
 from obbstack.files import parse_yaml, read_text, write_text
 from obbstack.imagery.grid import tile_grid
 from obbstack.names import RUN_MARKER, RUN_OUTPUTS
-from obbstack.presets import architecture, fitted_to_data, small_epochs
+from obbstack.presets import architecture, fitted_to_data, with_epochs
 from obbstack.settings import Network, Tiling
 from obbstack.workflow.digests import FORMAT_MODULES, FileDigests, code_digest, digest
 from obbstack.workflow.survey import Survey, files_read_with, survey
@@ -172,8 +172,7 @@ def _plan_trained(
         split: sum(count * len(tile_grid(w, h, tiling, zoom)) for w, h, zoom, count in each.shapes)
         for split, each in data.splits.items()
     }
-    if member.size == "small":
-        settings.setdefault("epochs", small_epochs(counts["train"]))
+    settings = with_epochs(settings, member.model, member.size, counts["train"])
     groups: list[Any] = [settings_group(group, settings) for group in member.groups()]
     _, network, recipe, inference, merging = groups
     cutting = [asdict(tiling), asdict(data.radiometry), code_digest("tile_scenes")]
