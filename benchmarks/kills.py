@@ -18,42 +18,30 @@ from obbstack.formats import parquet
 from obbstack.workflow import ROOT
 
 # How many kills fall within a random delay after a job of each rule has begun.
-STAGES = {
-    "index": 1,
-    "tile": 2,
-    "train": 6,
-    "detect": 4,
-    "merge": 2,
-    "fit": 1,
-    "fuse": 1,
-    "bundle": 1,
-    "evaluate": 1,
-    "write": 1,
-}
-DELAYS = {"train": 16.0, "detect": 1.0}
+STAGES = {"index": 1, "tile": 2, "train": 6, "detect": 3, "align": 1, "merge": 2}
+STAGES |= {"fit": 1, "fuse": 1, "bundle": 1, "evaluate": 1, "write": 1}
+DELAYS = {"train": 9.0, "detect": 1.0, "align": 1.0}
 
 
 def kill_in(stage: str, run: list, out: Path, delay: float) -> bool:
     """Return whether the run was still going when it was killed."""
-    started, process = (
-        time.time(),
-        subprocess.Popen(
-            run, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True
-        ),
-    )
+    started, quiet = time.time(), subprocess.DEVNULL
+    process = subprocess.Popen(run, stdout=quiet, stderr=quiet, start_new_session=True)
+    # A job of this stage or, if those are all done, of a later one.
+    rules = tuple(STAGES)[list(STAGES).index(stage) :]
 
     def begun() -> bool:
         try:
             return any(
                 log.stat().st_mtime > started
                 for log in out.glob("logs/**/*.log")
-                if log.relative_to(out).parts[1].startswith(stage)
+                if log.relative_to(out).parts[1].startswith(rules)
             )
         except FileNotFoundError:  # Snakemake removed a log meanwhile
             return False
 
     while process.poll() is None and not begun():
-        time.sleep(0.05)
+        time.sleep(0.02)
     time.sleep(delay)
     if going := process.poll() is None:
         os.killpg(process.pid, signal.SIGKILL)
@@ -78,7 +66,7 @@ def main() -> None:
     kills = 0
     for stage in (stage for stage, count in STAGES.items() for _ in range(count)):
         killed = kill_in(
-            stage, [*run, work / "broken"], work / "broken", rng.uniform(0, DELAYS.get(stage, 0.1))
+            stage, [*run, work / "broken"], work / "broken", rng.uniform(0, DELAYS.get(stage, 0.05))
         )
         kills += killed
         print(stage, "killed" if killed else "had finished", flush=True)

@@ -48,7 +48,8 @@ class _Repeated:
     """A store's tiles many times over, so that one epoch is long enough to time."""
 
     def __init__(self, store: TileStore, times: int) -> None:
-        self.tile, self.classes, self.all_objects = store.tile, store.classes, store.all_objects
+        self.tile, self.classes = store.tile, store.classes
+        self.all_objects = np.tile(store.all_objects, (times, 1))
         self.first_object = np.r_[0, np.tile(np.diff(store.first_object), times).cumsum()]
         self.store = store
 
@@ -61,7 +62,7 @@ class _Repeated:
 
 def train(case: Case, images: int) -> float:
     """Images a second over an epoch, but for its first steps, in which the workers start."""
-    acceleration.PIXELS_TO_COMPILE = 0 if case.compile else np.inf
+    acceleration.PIXELS_TO_COMPILE["training"] = 0 if case.compile else np.inf
     recipe = replace(case.batches.recipe, epochs=1)
     with _stored(case) as store:
         tiles = _Repeated(store, max(images, 3 * loop.LOOK_EVERY * recipe.batch) // len(store) + 1)

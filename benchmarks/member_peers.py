@@ -41,7 +41,7 @@ def _work(model, loss: Callable, find: Callable, mode: str, half: bool, images) 
     return train if mode == "train" else torch.no_grad()(precision(find)), len(images)
 
 
-def oriented_det(case: Case, mode: str, half: bool, rois_at_once: int | None = None) -> Work:
+def oriented_det(case: Case, mode: str, half: bool) -> Work:
     import oriented_det
     from oriented_det.train.config import TrainingExperimentConfig
     from tools.train import create_model_from_config
@@ -57,8 +57,6 @@ def oriented_det(case: Case, mode: str, half: bool, rois_at_once: int | None = N
         model.to(memory_format=torch.channels_last)
     if half and case.model == "rtmdet":  # its loss fails on 16-bit inputs
         model.head.register_forward_hook(lambda _, __, out: tree_map(torch.Tensor.float, out))
-    if rois_at_once:
-        model.roi_align.chunk_size = rois_at_once
     images, objects = _inputs(case, mode)
     targets = [{"rboxes": held[:, :5], "labels": held[:, 5].long() + 1} for held in objects]
 
@@ -94,8 +92,5 @@ def peers(case: Case, mode: str) -> Iterator[tuple[str, Callable[[], Work]]]:
     if case.model in ORIENTED_DET:
         yield "oriented-det, its own config", partial(ours, False)
         yield "oriented-det, bfloat16", partial(ours, True)
-    if case.model == "oriented_rcnn":
-        yield "oriented-det, bfloat16, 512 RoIs at once", partial(ours, True, 512)
-        yield "oriented-det, bfloat16, all RoIs at once", partial(ours, True, 1 << 14)
     if case.model == "rtmdet":
         yield "Ultralytics YOLO11x, bfloat16", partial(ultralytics, case, mode)

@@ -197,7 +197,7 @@ class Case:
         floor = float(scores.topk(CANDIDATES).values[:, -1].mean())
         settings = replace(group_of(Inference, self.settings), score_floor=floor)
         predictor = Predictor(model, settings, self.device)
-        acceleration.PIXELS_TO_COMPILE = 0 if self.compile else np.inf
+        acceleration.PIXELS_TO_COMPILE["inference"] = 0 if self.compile else np.inf
         predictor.expect([(side, side)] * 100_000)
         return predictor
 

@@ -184,7 +184,7 @@ def test_fast_inference_gives_the_plain_detections(model, compiling, monkeypatch
     for step in range(recipe.epochs):
         trainer.step(step, [batches[step % 16]])
     settings = Inference(score_floor=0.3, views=2)
-    monkeypatch.setattr(acceleration, "PIXELS_TO_COMPILE", 0 if compiling else math.inf)
+    monkeypatch.setitem(acceleration.PIXELS_TO_COMPILE, "inference", 0 if compiling else math.inf)
     fast, plain = (Predictor(detector, settings, DEVICE) for _ in range(2))
     fast.pixels_per_batch = 2 * 128**2
     fast.expect([(128, 128)] * 1000)

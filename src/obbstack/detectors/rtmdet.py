@@ -145,7 +145,8 @@ class RTMDet(Detector):
 
     def __init__(self, network: RTMDetNetwork, classes: int, weights: Path | None) -> None:
         super().__init__()
-        self.network, self.limit = network, 512
+        # A dozen points answer to each object, and examining more of them costs next to nothing.
+        self.network, self.limit = network, 4096
         self.backbone = Backbone(network, weights)
         self.neck = Neck(self.backbone.channels[1:], network.width, network.neck_blocks)
         self.classify, self.locate = Tower(network.width, classes), Tower(network.width, 5)

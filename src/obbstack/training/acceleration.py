@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from obbstack.detectors.lookup import uses_triton
 
-# Compiling takes a minute or two. A job of this many pixels takes five on the fastest GPUs.
-PIXELS_TO_COMPILE = 6e10
+# A job of so many pixels wins back, even on the fastest GPUs, the minutes that compiling takes.
+PIXELS_TO_COMPILE = {"training": 6e10, "inference": 3e11}
 Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -19,8 +19,9 @@ def can_replay(model: nn.Module, device: torch.device) -> bool:
     return device.type == "cuda" and getattr(model, "static", False) and not repeatable
 
 
-def worth_compiling(model: nn.Module, device: torch.device, pixels: float) -> bool:
-    return can_replay(model, device) and uses_triton(device) and pixels >= PIXELS_TO_COMPILE
+def worth_compiling(model: nn.Module, device: torch.device, work: str, pixels: float) -> bool:
+    enough = pixels >= PIXELS_TO_COMPILE[work]
+    return enough and can_replay(model, device) and uses_triton(device)
 
 
 def compiled(function: Function) -> Function:

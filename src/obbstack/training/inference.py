@@ -81,7 +81,9 @@ class Predictor:
             if (batch, *shape) in self.fast or looks < BATCHES_TO_REPLAY * batch:
                 return
             if can_replay(self.model, self.device):
-                long = worth_compiling(self.model, self.device, looks * math.prod(shape))
+                long = worth_compiling(
+                    self.model, self.device, "inference", looks * math.prod(shape)
+                )
                 replay = Replay(compiled(self.look) if long else self.look, self.device)
                 self.fast = {(batch, *shape): replay, (batch, *shape[::-1]): replay}
 
@@ -135,10 +137,11 @@ class Predictor:
         if not (np.isfinite(scores).all() and np.isfinite(found.corners).all()):
             raise ObbstackError("the network's output is not finite: its training diverged")
         parts, limit = [found], min(4 * limit, MOST_PLACES)
-        for k in np.flatnonzero(crowded):
-            tile = pixels[k : k + 1]
-            again = self.look(_shown(tile, view), limit)
-            parts.append(self._above_floor(again, numbers[k : k + 1], tile, view, limit))
+        waiting, at_once = np.flatnonzero(crowded), max(1, len(crowded) // 4)
+        for some in (waiting[k : k + at_once] for k in range(0, len(waiting), at_once)):
+            tiles = pixels[some.tolist()]
+            again = self.look(_shown(tiles, view), limit)
+            parts.append(self._above_floor(again, numbers[some], tiles, view, limit))
         return join(parts)
 
     def _fused(self, started: _Started) -> Found:

@@ -101,7 +101,8 @@ def train(
     parted = replace(recipe, accumulate=math.lcm(recipe.accumulate, processes))
     batches = Batches(tiles, parted, one_shape=can_replay(model, device))
     per_epoch, total = batches.steps_per_epoch, batches.steps_per_epoch * recipe.epochs
-    long = worth_compiling(model, device, total * recipe.batch * batches.side**2 / processes)
+    pixels = total * recipe.batch * batches.side**2 / processes
+    long = worth_compiling(model, device, "training", pixels)
     compile_for = batches.least_labels if long else None
     trainer = Trainer(model, recipe, batches.side, per_epoch, device, compile_for)
     first, history = _resume(trainer, checkpoint)
