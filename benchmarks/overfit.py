@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from obbstack.config import settings_group
 from obbstack.detectors.boxes import to_corners
 from obbstack.evaluation.precision import evaluate
 from obbstack.formats.reading import read
@@ -16,7 +15,7 @@ from obbstack.imagery.scenes import Scene
 from obbstack.imagery.store import TileStore
 from obbstack.imagery.tiling import write_tiles
 from obbstack.presets import MODELS, architecture, preset
-from obbstack.settings import Inference, Radiometry, Recipe, Tiling
+from obbstack.settings import Inference, Radiometry, Recipe, Tiling, group_of
 from obbstack.table import Boxes
 from obbstack.training.devices import claim_devices
 from obbstack.training.inference import Predictor
@@ -48,8 +47,8 @@ def overfit(name: str, size: str, steps: int, tiles: TileStore, device: torch.de
     settings = preset(model, size, chosen)
     torch.manual_seed(0)
     detector, recipe = (
-        build(model, settings_group(architecture(model).network, settings), len(tiles.classes)),
-        settings_group(Recipe, settings),
+        build(model, group_of(architecture(model).network, settings), len(tiles.classes)),
+        group_of(Recipe, settings),
     )
     batches = Batches(tiles, recipe)
     batch = max(

@@ -10,7 +10,7 @@ from runs import DATASET, append
 from support import corners, random_boxes, table, utm, write_layer, write_raster
 
 from obbstack import InputError
-from obbstack.config import load_config
+from obbstack.config_file import load_config
 from obbstack.demo import draw_dataset
 from obbstack.formats import parquet
 from obbstack.formats.options import Options

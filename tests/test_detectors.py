@@ -7,7 +7,6 @@ import torch
 from support import corners, random_boxes, shapely_iou
 from torch.nn import functional as F
 
-from obbstack.config import settings_group
 from obbstack.detectors import bbavectors, rtmdet
 from obbstack.detectors import boxes as ops
 from obbstack.detectors.assignment import match, sample
@@ -18,7 +17,7 @@ from obbstack.detectors.pyramid import Cells, Head, flatten
 from obbstack.detectors.redet import ReResNet
 from obbstack.detectors.suppression import survives_nms
 from obbstack.presets import MODELS, architecture, preset
-from obbstack.settings import Network, ReDetNetwork
+from obbstack.settings import Network, ReDetNetwork, group_of
 from obbstack.training.sampling import pad_targets
 from obbstack.training.weights import build
 
@@ -54,7 +53,7 @@ def agreement(found, boxes):
 
 def detector(model, size="small", classes=2, **chosen):
     settings = preset(model, size, {"pretrained": False} | chosen)
-    return build(model, settings_group(architecture(model).network, settings), classes)
+    return build(model, group_of(architecture(model).network, settings), classes)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-6), (torch.float32, 1e-4)])

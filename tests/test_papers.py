@@ -11,7 +11,8 @@ from runs import REPOSITORY, Project
 from support import table
 
 from obbstack import InputError
-from obbstack.config import Trained, load_config
+from obbstack.config import Trained
+from obbstack.config_file import load_config
 from obbstack.demo import draw_scene
 from obbstack.formats.options import Options
 from obbstack.formats.writing import write

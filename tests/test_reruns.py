@@ -73,7 +73,7 @@ def test_moving_touching_reordering_and_resources_rerun_nothing(project):
     [
         ({"epochs": 3}, training("a"), "member a: epochs 2 -> 3; trains again"),
         ({"views": 2}, detecting("a"), "member a: views 1 -> 2; keeps its weights"),
-        ({"merge_iou": 0.3}, merging("a"), "member a: merge_iou 0.2 -> 0.3; reuses its detections"),
+        ({"merge_iou": 0.3}, merging("a"), "member a: merge_iou 0.4 -> 0.3; reuses its detections"),
     ],
 )
 def test_a_members_setting_reruns_what_it_touches(project, change, jobs, reason):
@@ -90,6 +90,7 @@ def test_a_members_setting_reruns_what_it_touches(project, change, jobs, reason)
         ("obbstack/training/inference.py", detecting("a", "b")),
         ("obbstack/ensemble/context.py", AFTER_VAL),
         ("obbstack/detectors/rtmdet.py", set()),
+        ("obbstack/detectors/equivariant.py", set()),
     ],
 )
 def test_a_source_file_reruns_what_uses_it(project, file, jobs):

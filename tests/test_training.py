@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 from dataclasses import replace
 
@@ -249,6 +250,48 @@ def test_weights_saved_while_training_load_strictly_and_carry_over_to_other_clas
         assert torch.equal(
             wider.state_dict()[name][:rows], detector.state_dict()[name][rows : 2 * rows]
         )
+
+
+def as_published(backbone):
+    """Expanded filters and norms, by the names and in the channel order of the authors' network."""
+
+    def reordered(x, axis):
+        turns = x.unflatten(axis, (8, -1)).index_select(axis, -torch.arange(8) % 8)
+        return turns.transpose(axis, axis + 1).flatten(axis, axis + 1)
+
+    state = {}
+    for name, layer in backbone.named_modules():
+        name = re.sub(r"stages.(\d)", lambda found: f"layer{int(found[1]) + 1}", name)
+        name = re.sub(
+            r"(?:stem|path).(\d)",
+            lambda found: f"{('conv', 'bn', '')[int(found[1]) % 3]}{int(found[1]) // 3 + 1}",
+            name,
+        )
+        name = name.replace("shortcut", "downsample")
+        if hasattr(layer, "kernel"):
+            kernel = reordered(layer.kernel().detach(), 0)
+            state[f"{name}.filter"] = (
+                kernel if name == "conv1" else reordered(kernel, 1)
+            ).contiguous()
+        elif hasattr(layer, "running_var"):
+            state |= {f"{name}.batch_norm_[8].{k}": x for k, x in layer.state_dict().items()}
+    return state
+
+
+def test_redet_starts_from_the_published_backbone(tmp_path):
+    source, file = member("redet")[0].backbone, tmp_path / "re_resnet.safetensors"
+    source(255 * torch.rand(2, 3, 64, 64))
+    save_file(state := as_published(source), file)
+    detector = member("redet")[0]
+    for weight in detector.backbone.parameters():
+        weight.data.zero_()
+    start_from(detector, ("ship",), file)
+    torch.testing.assert_close(detector.backbone.state_dict(), source.state_dict())
+    with pytest.raises(ObbstackError, match="not a ReResNet of this member's depth"):
+        start_from(member("redet", depth=50)[0], ("ship",), file)
+    save_file(state | {"conv1.filter": torch.randn(64, 3, 7, 7)}, file)
+    with pytest.raises(ObbstackError, match="conv1 do not turn"):
+        start_from(detector, ("ship",), file)
 
 
 def trained(folder, processes=1, score=None, **chosen):

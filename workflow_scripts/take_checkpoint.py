@@ -3,12 +3,13 @@
 from pathlib import Path
 
 from obbstack.files import link_or_copy
+from obbstack.names import KEPT_EPOCH
 from obbstack.workflow.job import Job, run
 
 
 def main(job: Job) -> None:
     output = Path(job.output.weights)
-    link_or_copy(output.with_name(f".epoch-{job.wildcards.epoch}"), output)
+    link_or_copy(output.with_name(KEPT_EPOCH.format(job.wildcards.epoch)), output)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,9 @@ RUN_OUTPUTS = (
     *("results.json", "run.json", "report.html"),
 )
 RUN_MARKER = "store/.obbstack"
+BUNDLE_VERSION = 1
+# Beside a member's weights. Snakemake deletes a killed job's outputs, and these survive it.
+FINISHED, CHECKPOINT, KEPT_EPOCH = ".finished", "resume.pt", ".epoch-{}"
 SHEET_ENDING = ".tiles.png"  # what `check` draws, which must never be taken for a scene
 FORMULA = re.compile(r"'*[=+\-@\t\r]")
 

@@ -17,14 +17,13 @@ from obbstack.formats import parquet
 from obbstack.formats.rows import located
 from obbstack.imagery.ground import read_ground
 from obbstack.imagery.scenes import Scene
+from obbstack.names import BUNDLE_VERSION
 from obbstack.progress import Progress, log
 from obbstack.settings import Inference, Merging, Radiometry, Tiling
 from obbstack.table import Boxes, concatenate
 from obbstack.training.detection import Member
 from obbstack.training.weights import load_weights
 from obbstack.workflow.digests import digest
-
-VERSION = 1
 
 
 def _stamp(path: Path) -> list[object]:
@@ -45,7 +44,7 @@ class Bundle:
             )
         content = read_json(file)
         with located(str(file)):
-            if content["version"] > VERSION:
+            if content["version"] > BUNDLE_VERSION:
                 raise InputError(f"{file}: written by a newer obbstack; upgrade to read it")
             self.model, self.cutoffs = Model.from_json(content["model"], file), content["cutoffs"]
             self.resolution, self.radiometry = (

@@ -40,6 +40,17 @@ class ConvNorm(nn.Module):
         return F.conv2d(x, *self.folded(), conv.stride, conv.padding, conv.dilation, conv.groups)
 
 
+class ResidualBlock(nn.Module):
+    """Both chains hold only convolutions, norms and ReLUs, which lets inference fuse them."""
+
+    path: nn.Sequential
+    shortcut: nn.Sequential
+
+    def forward(self, x: Tensor) -> Tensor:
+        total: Tensor = self.path(x) + self.shortcut(x)
+        return total.relu_()
+
+
 def _pair_norms(module: nn.Module) -> None:
     """In a ResNet, a norm that is registered after a convolution is applied to its output."""
     children = list(module.named_children())

@@ -39,6 +39,14 @@ class Detector(nn.Module, ABC):
     def detect(self, images: Tensor, limit: int, floor: float) -> Candidates:
         """Examine the ``limit`` likeliest places. Scores under ``floor`` will be dropped."""
 
+    def take_published(self, state: dict[str, Tensor], source: str) -> bool:
+        """Load weights that are in the model's authors' own form. Return whether these are."""
+        return False
+
+    def expand(self) -> None:
+        """Become ordinary layers, in a copy that will never learn again."""
+        return
+
     def class_rows(self) -> dict[str, int]:
         """Name the weights whose first axis runs over the classes, with the rows that each has."""
         return {

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from obbstack.detectors.backbone import ConvNorm, ResidualBlock
+
 TURNS = 8
 
 
@@ -38,7 +40,6 @@ class GroupConv(nn.Module):
     """
 
     expansion: Tensor
-    dilation = groups = 1
 
     def __init__(
         self,
@@ -106,7 +107,7 @@ def conv_norm(inputs: int, outputs: int, kernel: int, stride: int = 1) -> list[n
     return [GroupConv(inputs, outputs, kernel, stride, kernel // 2, bias=False), FieldNorm(outputs)]
 
 
-class Block(nn.Module):
+class Block(ResidualBlock):
     def __init__(self, inputs: int, outputs: int, stride: int, bottleneck: bool) -> None:
         super().__init__()
         widths = (
@@ -122,9 +123,21 @@ class Block(nn.Module):
         changes = stride > 1 or inputs != outputs
         self.shortcut = nn.Sequential(*conv_norm(inputs, outputs, 1, stride) if changes else ())
 
-    def forward(self, x: Tensor) -> Tensor:
-        total: Tensor = self.path(x) + self.shortcut(x)
-        return total.relu_()
+
+def expand_filters(module: nn.Module) -> None:
+    """Replace group convolutions, and the norms that follow them, by ordinary ones."""
+    for (name, layer), (after, norm) in pairwise([*module.named_children(), ("", nn.Identity())]):
+        if not isinstance(layer, GroupConv):
+            expand_filters(layer)
+            continue
+        kernel, bias = layer.kernel(), layer.channel_bias()
+        shape = kernel.shape[1], len(kernel), layer.kernel_size, layer.stride, layer.padding
+        conv = nn.Conv2d(*shape, device="meta")
+        conv.weight, conv.bias = nn.Parameter(kernel), None if bias is None else nn.Parameter(bias)
+        setattr(module, name, conv)
+        if isinstance(norm, FieldNorm):
+            setattr(module, name, ConvNorm(conv, norm.per_channel()))
+            setattr(module, after, nn.Identity())
 
 
 def turn_fields(pooled: Tensor, angle: Tensor) -> Tensor:

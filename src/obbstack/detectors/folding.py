@@ -9,21 +9,28 @@ import torch
 from timm.models.resnet import BasicBlock, Bottleneck
 from torch import Tensor, nn
 
-from obbstack.detectors.backbone import ConvNorm
-from obbstack.detectors.equivariant import Block, FieldNorm, GroupConv
+from obbstack.detectors.backbone import ConvNorm, ResidualBlock
+from obbstack.detectors.base import Detector
 from obbstack.detectors.rectified import conv_relu
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 class Folded(nn.Conv2d):
-    """A convolution that stands for a group convolution, or for one and its norm."""
+    """A convolution that stands for one and its norm."""
 
-    def __init__(self, like: nn.Conv2d | GroupConv, weight: Tensor, bias: Tensor | None) -> None:
-        how = {key: getattr(like, key) for key in ("stride", "padding", "dilation", "groups")}
-        inputs, outputs = weight.shape[1] * like.groups, len(weight)
-        super().__init__(inputs, outputs, like.kernel_size, device="meta", **how)
-        self.weight, self.bias = nn.Parameter(weight), None if bias is None else nn.Parameter(bias)
+    def __init__(self, pair: ConvNorm) -> None:
+        keys = (
+            "in_channels",
+            "out_channels",
+            "kernel_size",
+            "stride",
+            "padding",
+            "dilation",
+            "groups",
+        )
+        super().__init__(**{key: getattr(pair.conv, key) for key in keys}, device="meta")
+        self.weight, self.bias = map(nn.Parameter, pair.folded())
 
 
 class Rectified(nn.Module):
@@ -58,7 +65,7 @@ def _working(layers: Iterable[nn.Module]) -> list[nn.Module]:
 
 def _as_residual(block: nn.Module) -> nn.Module:
     """Return the block as it is if it holds more than convolutions and ReLUs, such as attention."""
-    if isinstance(block, Block):
+    if isinstance(block, ResidualBlock):
         path, shortcut = _working(block.path), _working(block.shortcut)
     elif type(block) in (BasicBlock, Bottleneck):
         parts = dict(block.named_children())
@@ -72,17 +79,10 @@ def _as_residual(block: nn.Module) -> nn.Module:
 
 
 def _fold(module: nn.Module, dtype: torch.dtype) -> None:
-    for (name, layer), (after, norm) in pairwise([*module.named_children(), ("", nn.Identity())]):
-        if isinstance(layer, GroupConv):
-            layer = Folded(layer, layer.kernel(), layer.channel_bias())
-            if isinstance(norm, FieldNorm):
-                layer = ConvNorm(layer, norm.per_channel())
-                setattr(module, after, nn.Identity())
+    for name, layer in list(module.named_children()):
         if isinstance(layer, ConvNorm):
-            layer = Folded(layer.conv, *layer.folded())
-        if isinstance(layer, Folded):
-            setattr(module, name, layer.to(dtype))
-        elif not isinstance(layer, FieldNorm):
+            setattr(module, name, Folded(layer).to(dtype))
+        else:
             _fold(layer, dtype)
             setattr(module, name, _as_residual(layer))
 
@@ -100,6 +100,8 @@ def _fuse_stems(model: nn.Module) -> None:
 def folded(model: Model, dtype: torch.dtype) -> Model:
     """Return a copy in which filters are expanded and norms folded in, as ``dtype`` convolutions."""
     model = copy.deepcopy(model)
+    if isinstance(model, Detector):
+        model.expand()
     _fold(model, dtype)
     _fuse_stems(model)
     return model.eval().requires_grad_(False)

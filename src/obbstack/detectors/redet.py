@@ -6,7 +6,15 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from obbstack.detectors.backbone import Trunk
-from obbstack.detectors.equivariant import TURNS, Block, GroupConv, conv_norm, turn_fields
+from obbstack.detectors.conversion import FIRST_FILTER, load_published
+from obbstack.detectors.equivariant import (
+    TURNS,
+    Block,
+    GroupConv,
+    conv_norm,
+    expand_filters,
+    turn_fields,
+)
 from obbstack.detectors.pyramid import FeaturePyramid
 from obbstack.detectors.roi_transformer import cascade
 from obbstack.detectors.two_stage import TwoStage
@@ -50,3 +58,12 @@ class ReDet(TwoStage):
         super().__init__(
             network, classes, backbone, pyramid, [first, second._replace(turn=turn_fields)]
         )
+
+    def take_published(self, state: dict[str, Tensor], source: str) -> bool:
+        assert isinstance(self.backbone, ReResNet)
+        if FIRST_FILTER in state:
+            load_published(self.backbone.stem, self.backbone.stages, state, source)
+        return FIRST_FILTER in state
+
+    def expand(self) -> None:
+        expand_filters(self)

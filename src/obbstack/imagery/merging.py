@@ -9,6 +9,7 @@ import shapely
 from numpy.typing import NDArray
 
 from obbstack.arrays import Floats, Ints, Mask
+from obbstack.geometry.components import components
 from obbstack.geometry.neighbours import overlapping_pairs, suppress
 from obbstack.imagery.store import PLACE, TileStore
 from obbstack.settings import Merging
@@ -49,9 +50,8 @@ def _mend_seams(boxes: Boxes, windows: Floats, cut: Mask) -> Boxes:
     np.maximum.at(score, j[whole], boxes.score[i[whole]])
     alive[i[whole]] = False
     joinable = alive[i] & alive[j] & cut[j] & (2 * boxes.score[i] >= boxes.score[j])
-    i, j, root = i[joinable], j[joinable], np.arange(len(boxes))
-    while (root[i] != root[j]).any():
-        np.minimum.at(root, np.r_[i, j], root[np.r_[j, i]])
+    i, j = i[joinable], j[joinable]
+    root = components(len(boxes), i, j)
     joined = np.unique(np.r_[i, j])
     joined = joined[np.argsort(root[joined], kind="stable")]
     for rows in np.split(joined, np.flatnonzero(np.diff(root[joined])) + 1) if len(joined) else ():

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from obbstack.detectors.base import Detector
+from obbstack.names import KEPT_EPOCH
 from obbstack.progress import log
 from obbstack.settings import Recipe
 from obbstack.training.loop import History
@@ -15,7 +16,7 @@ WAIT_FACTOR = 30  # and so many times what the last one took
 
 
 def kept_epoch(weights: Path, epoch: int | str) -> Path:
-    return weights.with_name(f".epoch-{epoch}")
+    return weights.with_name(KEPT_EPOCH.format(epoch))
 
 
 @dataclass

@@ -11,6 +11,7 @@ from obbstack.detectors.backbone import Backbone
 from obbstack.detectors.base import Detector
 from obbstack.detectors.distillation import Imitation
 from obbstack.files import link_or_copy, write_json
+from obbstack.names import CHECKPOINT, FINISHED
 from obbstack.progress import log
 from obbstack.settings import Network, Recipe
 from obbstack.training import team
@@ -19,9 +20,6 @@ from obbstack.training.epochs import Epochs, kept_epoch
 from obbstack.training.loop import train
 from obbstack.training.sampling import Tiles
 from obbstack.training.weights import build, save_weights, start_from
-
-# Snakemake deletes a job's outputs if it is killed. The same file under this name survives.
-FINISHED = ".finished"
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,7 @@ class Training:
         recipe, started, checkpoint = (
             self.recipe,
             time.monotonic(),
-            self.output.with_name("resume.pt"),
+            self.output.with_name(CHECKPOINT),
         )
         torch.manual_seed(recipe.seed)
         detector = build(self.model, self.network, len(self.tiles.classes), self.backbone_weights)

@@ -1,6 +1,7 @@
 """Building a detector from its settings, and saving one as safetensors with those settings inside."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
@@ -58,6 +59,10 @@ def load_weights(path: Path) -> tuple[Detector, tuple[str, ...]]:
 
 def start_from(detector: Detector, classes: tuple[str, ...], path: Path) -> None:
     """Copy an earlier run's weights. Classes match by name, and new ones start afresh."""
+    with suppress(OSError, SafetensorError):  # `load_weights` says what is wrong with the file
+        if detector.take_published(load_file(path), str(path)):
+            log.info("started from the published weights in %s", path)
+            return
     old, earlier = load_weights(path)
     own, theirs = detector.state_dict(), old.state_dict()
     by_class = detector.class_rows()

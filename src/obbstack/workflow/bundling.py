@@ -10,13 +10,12 @@ from obbstack import jobs
 from obbstack.ensemble.cutoffs import fit_cutoffs
 from obbstack.ensemble.model import Model
 from obbstack.files import read_json, replacing, write_json
+from obbstack.names import BUNDLE_VERSION
 from obbstack.progress import log
 from obbstack.settings import Inference, Merging, Tiling
 from obbstack.table import Boxes
 from obbstack.workflow.fusing import fit_or_fall_back
 from obbstack.workflow.plan import Plan
-
-VERSION = 1
 
 
 def write_bundle(
@@ -47,7 +46,11 @@ def write_bundle(
     for name, own in settings.items():
         files = [output.parent.parent / file for file in plan.alignment_file(name)]
         own["alignment"] = read_json(files[0]) if files else None
-    content = {"format": "obbstack-bundle", "version": VERSION, "resolution": plan.resolution}
+    content = {
+        "format": "obbstack-bundle",
+        "version": BUNDLE_VERSION,
+        "resolution": plan.resolution,
+    }
     content |= {
         "radiometry": asdict(plan.data.radiometry),
         "members": settings,

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from obbstack.files import read_json
+from obbstack.names import CHECKPOINT, FINISHED
 from obbstack.workflow.plan import PLAN, SCORED, Plan, TrainedPlan
 
 PACKED_BYTES_PER_PIXEL = 2.4  # of colour imagery in the tile store
@@ -25,8 +26,8 @@ def _member_line(name: str, plan: Plan, earlier: dict[str, Any] | None, out: Pat
     member, weights = plan.trained[name], out / plan.weights_file(name, "val")
     if member.checkpoint:
         return f"is epoch {member.checkpoint.epoch} of {member.checkpoint.checkpoint_of}"
-    if not weights.exists() and not weights.with_name(".finished").exists():
-        if weights.with_name("resume.pt").exists():
+    if not weights.exists() and not weights.with_name(FINISHED).exists():
+        if weights.with_name(CHECKPOINT).exists():
             return "goes on training from its checkpoint"
         changes = _changes(earlier["basis"], member.basis) if earlier else []
         return f"{', '.join(changes)}; trains again" if changes else "not trained yet"

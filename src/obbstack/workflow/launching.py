@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from obbstack.config import SettingError, explained, load_config
+from obbstack.config import SettingError
+from obbstack.config_file import explained, load_config
 from obbstack.errors import InputError, ObbstackError
 from obbstack.files import write_json
 from obbstack.names import RUN_MARKER

@@ -8,7 +8,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from obbstack.config import SettingError, explained, parse_config
+from obbstack.config import SettingError
+from obbstack.config_file import explained, parse_config
 from obbstack.errors import ObbstackError
 from obbstack.files import write_json
 from obbstack.progress import show_progress

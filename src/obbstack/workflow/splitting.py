@@ -11,6 +11,7 @@ import shapely
 
 from obbstack.arrays import Floats, Ints
 from obbstack.errors import InputError
+from obbstack.geometry.components import components
 from obbstack.geometry.rectangles import to_rectangles
 from obbstack.imagery.ground import LONGITUDE_LATITUDE, Ground, find_ground
 from obbstack.imagery.scenes import Scene
@@ -36,15 +37,8 @@ def overlapping_groups(grounds: Sequence[Ground | None], contents: Sequence[str]
         shapely.area(outlines[i]), shapely.area(outlines[j])
     )  # not just an edge
     _, first, copy = np.unique(contents, return_index=True, return_inverse=True)
-    i, j, root = (
-        np.r_[i[real], np.arange(len(grounds))],
-        np.r_[j[real], first[copy]],
-        np.arange(len(grounds)),
-    )
-    while (root[i] != root[j]).any():
-        np.minimum.at(root, np.r_[i, j], root[np.r_[j, i]])
-        root = root[root]
-    return root
+    everyone = np.arange(len(grounds))
+    return components(len(grounds), np.r_[i[real], everyone], np.r_[j[real], first[copy]])
 
 
 def deal(names: Sequence[str], counts: Floats, shares: Floats, seed: int) -> Ints:
