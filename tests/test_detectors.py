@@ -234,6 +234,26 @@ def test_paper_sizes_have_the_published_parameter_counts(model, chosen, count):
         assert sum(p.numel() for p in detector(model, "paper", 15, **chosen).parameters()) == count
 
 
+@pytest.mark.parametrize(
+    ("model", "millions"), [("oriented_rcnn", 41.1), ("roi_transformer", 55.1)]
+)
+def test_two_stage_models_learn_as_many_parameters_as_published(model, millions):
+    with torch.device("meta"):
+        learned = (
+            p.numel()
+            for p in detector(model, "paper", 15, pretrained=True).parameters()
+            if p.requires_grad
+        )
+        assert round(sum(learned) / 1e6, 1) == millions
+
+
+def test_redet_has_its_published_size_of_121_megabytes():
+    with torch.device("meta"):
+        assert (
+            round(sum(p.nbytes for p in detector("redet", "paper", 15).parameters()) / 2**20) == 121
+        )
+
+
 def test_reresnet50_has_its_derived_parameter_count():
     assert sum(p.numel() for p in ReResNet(ReDetNetwork()).parameters()) == 2_781_104
 

@@ -18,6 +18,7 @@ from test_papers import miniature
 import obbstack
 from obbstack import config, settings
 from obbstack.cli.main import execute
+from obbstack.config_file import load_config
 from obbstack.demo import draw_scene
 from obbstack.formats.writing import write
 from obbstack.training.sampling import pad_targets
@@ -118,7 +119,7 @@ def test_ensembling_converting_and_the_library_work_as_written(cli, tmp_path, mo
     for code in blocks("api.md", "python"):
         exec(code, {})
     (tmp_path / "c.yaml").write_text(blocks("ensembling.md", "yaml")[0])
-    assert list(config.load_config(tmp_path / "c.yaml").members) == ["a", "b"]
+    assert list(load_config(tmp_path / "c.yaml").members) == ["a", "b"]
 
 
 def test_own_imagery_ends_in_a_map_as_written(cli, tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ from support import corners, random_boxes, same_shape, shapely_iou
 
 import obbstack
 from obbstack.geometry.averaging import average_rectangles
+from obbstack.geometry.components import components
 from obbstack.geometry.moments import equivalent_rectangles
 from obbstack.geometry.neighbours import _by_falling, leaders, overlapping_pairs
 from obbstack.geometry.overlap import areas, paired_iou
@@ -206,3 +207,12 @@ def test_array_functions_name_the_bad_row():
         obbstack.iou([[0, 0, 1, 1, 0]], [[0, 0, 1, 1, 0], [0, 0, 1, 1, np.nan]])
     with pytest.raises(obbstack.InputError, match="expected the shape"):
         obbstack.nms([[0, 0, 1, 1]], [1])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_components_equal_merging_sets_pair_by_pair(seed):
+    pairs, groups = np.random.default_rng(seed).integers(60, size=(2, 45)), [{k} for k in range(60)]
+    for a, b in pairs.T:
+        both = groups[a] | groups[b]
+        groups = [both if k in both else group for k, group in enumerate(groups)]
+    assert components(60, *pairs).tolist() == [min(group) for group in groups]

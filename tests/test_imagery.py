@@ -21,17 +21,6 @@ from obbstack.imagery.tiling import write_tiles
 from obbstack.settings import Radiometry, Tiling
 
 NOISE = np.random.default_rng(0).integers(1, 256, (150, 230, 3), np.uint8)
-RECTANGLE = [120, 205, 40, 10, 0]
-LONLAT = [
-    9.000680228,
-    48.752113402,
-    9.000952319,
-    48.7521134,
-    9.000952318,
-    48.75206842,
-    9.000680227,
-    48.752068422,
-]
 
 
 def rgb(path, radiometry=None):

@@ -49,7 +49,8 @@ def demo(args: Namespace) -> None:
 
 
 def clean(args: Namespace) -> None:
-    from obbstack.workflow.launching import locked, unused
+    from obbstack.workflow.cleaning import unused
+    from obbstack.workflow.launching import locked
 
     paths = unused(args.run)
     with locked(args.run):

@@ -1,7 +1,6 @@
 """`obbstack run`: check, lock, start Snakemake, and say how it ended."""
 
 import fcntl
-import os
 import re
 import signal
 import subprocess
@@ -12,13 +11,13 @@ from pathlib import Path
 
 from obbstack.config import SettingError
 from obbstack.config_file import explained, load_config
-from obbstack.errors import InputError, ObbstackError
+from obbstack.errors import ObbstackError
 from obbstack.files import write_json
 from obbstack.names import RUN_MARKER
 from obbstack.workflow import ROOT
 from obbstack.workflow.digests import digest
 from obbstack.workflow.explaining import explain
-from obbstack.workflow.plan import PLAN, Plan, claim_directory, load_plan, make_plan
+from obbstack.workflow.plan import Plan, claim_directory, make_plan
 from obbstack.workflow.watching import Watcher
 
 _DRY = re.compile(r"-[a-zA-Z]*n[a-zA-Z]*$|--dry-?run$")
@@ -139,53 +138,3 @@ def _stop(process: "subprocess.Popen[bytes]") -> None:
         with suppress(psutil.Error):
             if "python" in child.name() and child.cmdline()[-1].endswith(".py"):
                 child.terminate()
-
-
-def unused(out: Path) -> list[Path]:
-    """List what is in the store that the last run's plan does not use."""
-    if not (out / PLAN).exists():
-        raise InputError(f"{out}: no run has started here")
-    plan = load_plan(out)
-    files = [
-        file
-        for split in plan.data.splits
-        for file in (plan.scenes_file(split), *plan.labels_file(split))
-    ]
-    for name in plan.trained:
-        files += [
-            plan.tiles_file(name, split) for split in plan.trained[name].tiles
-        ] + plan.backbone_file(name)
-        files += [
-            os.path.dirname(f)
-            for f in (
-                file
-                for s in ("val", "test")
-                for file in (plan.weights_file(name, s), plan.found_files(name, s)[0])
-            )
-        ]
-        files += plan.alignment_file(name, "val") + plan.alignment_file(name, "test")
-    used = {(out / file).with_suffix("") for file in files} | {
-        out / "store/surveys" / plan.data.folder.name
-    }
-    patterns = (
-        "scenes/*/*",
-        "labels/*/*",
-        "tiles/*/*",
-        "backbones/*",
-        "alignments/*/*",
-        "weights/*/*",
-        "found/*/*/*",
-        "surveys/*/",
-    )
-    stored = [
-        path
-        for pattern in patterns
-        for path in out.glob(f"store/{pattern}")
-        if path.with_suffix("") not in used
-    ]
-    dropped = [path for path in out.glob("members/*") if path.name not in plan.members]
-    return (
-        stored
-        + dropped
-        + [path for path in out.glob("bundle/*.safetensors") if path.stem not in plan.trained]
-    )
