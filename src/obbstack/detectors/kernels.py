@@ -7,7 +7,7 @@ from torch import Tensor
 SUMS_IN_A_ROW = 7  # neighbouring bins read the same cells, which one warp then finds in its cache
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def _visit(  # type: ignore[no-untyped-def]
     table, rows, weights, sums, count,
     WIDTH: tl.constexpr, TAPS: tl.constexpr, BACK: tl.constexpr,
@@ -44,7 +44,7 @@ def visit(table: Tensor, rows: Tensor, weights: Tensor, sums: Tensor, back: bool
     _visit[grid](table, rows, weights, sums, count, *constants, num_warps=1)
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def _suppress(  # type: ignore[no-untyped-def]
     boxes, alive, survivors, count, share, OWN: tl.constexpr, RIVALS: tl.constexpr
 ):

@@ -71,7 +71,7 @@ class Figures:
         shown = np.sort(
             np.argsort(-objects, kind="stable")[: min(MOST_PANELS, np.count_nonzero(objects))]
         )
-        size, levels = (5.0, 3.4) if len(shown) == 1 else (2.6, 2.2), np.linspace(0, 1, 201)
+        size, levels = (5.0, 3.4) if len(shown) == 1 else (2.6, 2.4), np.linspace(0, 1, 201)
         with self._panels("precision-recall", len(shown), size, list(matches)) as panels:
             for panel, k in zip(panels, shown, strict=True):
                 for name, each in matches.items():

@@ -93,8 +93,9 @@ class Trainer:
             [value for value in each.state_dict().values() if value.is_floating_point()]
             for each in (model, self.average)
         )
-        self.plain = augment, DistributedDataParallel(model) if self.processes > 1 else model
-        self.compiled = {compile_for: tuple(map(compiled, self.plain))} if compile_for else {}
+        shared = DistributedDataParallel(model) if self.processes > 1 else model
+        self.plain = augment, shared
+        self.compiled = {compile_for: (compiled(augment), compiled(shared))} if compile_for else {}
         replay = self.processes == 1 and can_replay(model, device)
         self.gradients = Replay(self._gradients, device) if replay else self._gradients
 
