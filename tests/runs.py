@@ -31,6 +31,8 @@ DATASET = {
 
 
 class Project:
+    python = sys.executable
+
     def __init__(self, folder):
         self.folder, self.out, self.code = folder, folder / "the run", folder / "code"
         self.config = {
@@ -58,7 +60,7 @@ class Project:
     def command(self, *options):
         (self.folder / "config.yaml").write_text(yaml.safe_dump(self.config, sort_keys=False))
         return [
-            sys.executable,
+            self.python,
             "-m",
             "obbstack",
             "run",

@@ -28,6 +28,8 @@ def test_a_wheel_runs_the_workflow_from_any_directory(tmp_path):
     ]
     subprocess.run([*install, *tmp_path.glob("dist/*.whl")], check=True, capture_output=True)
     project.config["members"] = {"a": TOY}
+    (tmp_path / "my env").symlink_to(sys.prefix)
+    project.python = str(tmp_path / "my env" / os.path.relpath(sys.executable, sys.prefix))
     project.run()
     where = [sys.executable, "-c", "from obbstack.workflow import ROOT; print(ROOT)"]
     assert subprocess.check_output(where, env=project.env, text=True).strip() == str(

@@ -1,7 +1,9 @@
 """What the Snakefile calls. It is parsed for every job, so nothing here imports torch."""
 
 import logging
+import os
 import platform
+import shlex
 import sys
 from dataclasses import asdict
 from importlib.metadata import version
@@ -24,8 +26,16 @@ def _run_directory(workflow: Any) -> Path:
     return Path(workflow.modifier.path_modifier.prefix or ".").absolute()
 
 
+def _name_python_plainly() -> None:
+    """Snakemake starts jobs in a shell without quoting the interpreter's path, so go through PATH."""
+    if shlex.quote(sys.executable) != sys.executable:
+        folder, sys.executable = os.path.split(sys.executable)
+        os.environ["PATH"] = os.pathsep.join([folder, os.environ.get("PATH", os.defpath)])
+
+
 def plan_workflow(config: dict[str, Any], workflow: Any) -> Plan:
     """Plan the run, or in a cluster job take the plan as it was when the run began."""
+    _name_python_plainly()
     if not workflow.is_main_process and Path(PLAN).exists():
         return load_plan(Path.cwd())
     files = workflow.overwrite_configfiles or workflow.configfiles

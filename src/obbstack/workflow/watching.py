@@ -50,12 +50,13 @@ class Watcher:
         return news
 
     def failures(self) -> list[str]:
-        return [
-            f"{_title(log, self.logs)} {line if line.startswith(FAILED) else 'was stopped or killed'}"
-            f"\n  log: {log}"
-            for log, line in self.latest.items()
-            if line != DONE
-        ]
+        def cause(log: Path, line: str) -> str:
+            if not self.seen[log]:
+                return "could not start, for a reason that Snakemake's log gives"
+            return f"{line if line.startswith(FAILED) else 'was stopped or killed'}\n  log: {log}"
+
+        failed = ((log, line) for log, line in self.latest.items() if line != DONE)
+        return [f"{_title(log, self.logs)} {cause(log, line)}" for log, line in failed]
 
     def _table(self) -> str:
         busy = [
