@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterable
 from itertools import pairwise
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from timm.models.resnet import BasicBlock, Bottleneck
@@ -20,16 +20,9 @@ class Folded(nn.Conv2d):
     """A convolution that stands for one and its norm."""
 
     def __init__(self, pair: ConvNorm) -> None:
-        keys = (
-            "in_channels",
-            "out_channels",
-            "kernel_size",
-            "stride",
-            "padding",
-            "dilation",
-            "groups",
-        )
-        super().__init__(**{key: getattr(pair.conv, key) for key in keys}, device="meta")
+        conv = pair.conv
+        shape: Any = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups
+        super().__init__(conv.in_channels, conv.out_channels, *shape, device="meta")  # type: ignore[misc]
         self.weight, self.bias = map(nn.Parameter, pair.folded())
 
 
@@ -49,9 +42,8 @@ class Residual(nn.Module):
         super().__init__()
         self.path, self.last = nn.Sequential(*map(Rectified, path[:-1])), path[-1]
         self.shortcut = nn.Sequential(*shortcut)
-        if shortcut and isinstance(
-            shortcut[-1], Folded
-        ):  # its bias costs nothing in the last layer
+        # The shortcut's bias costs nothing in the last layer.
+        if shortcut and isinstance(shortcut[-1], Folded):
             self.last.bias += shortcut[-1].bias  # type: ignore[operator]
             shortcut[-1].bias = None
 

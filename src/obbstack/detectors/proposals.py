@@ -92,9 +92,8 @@ class ProposalNetwork(nn.Module):
         offers: list[Tensor] = []
         rows, start = [], 0
         for features in maps:
-            output = (
-                self.head(features).permute(0, 2, 3, 1).reshape(len(features), -1, self.outputs)
-            )
+            output = self.head(features).permute(0, 2, 3, 1)
+            output = output.reshape(len(features), -1, self.outputs)
             index = output[..., 0].topk(min(count, output.shape[1])).indices
             # Padded with empty slots, so that all levels are decoded and suppressed together.
             spare = (offers[0].shape[1] if offers else index.shape[1]) - index.shape[1]

@@ -91,9 +91,8 @@ class Cells:
         """Return rows of the whole batch's table, and whether each cell is inside its map."""
         start, height, width = self._of_level(level)
         batch, cells, _ = self.table.shape
-        image = torch.arange(batch, device=level.device, dtype=level.dtype).view(
-            -1, *[1] * (level.dim() - 1)
-        )
+        image = torch.arange(batch, device=level.device, dtype=level.dtype)
+        image = image.view(-1, *[1] * (level.dim() - 1))
         inside = ((row >= 0) & (row < height)) & ((column >= 0) & (column < width))
         return (image * cells + start + row * width + column) * inside, inside
 

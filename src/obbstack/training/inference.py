@@ -63,7 +63,8 @@ class _Started(NamedTuple):
 
 class Predictor:
     def __init__(self, model: Detector, settings: Inference, device: torch.device) -> None:
-        self.model = folded(model, working_type(device))
+        # A user's own model may leave mixed precision anywhere, so its weights stay float32.
+        self.model = folded(model, working_type(device) if model.static else torch.float32)
         self.model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.settings, self.device, self.on_gpu = settings, device, device.type == "cuda"
         # On a CPU, larger batches only fall out of the cache.
@@ -81,9 +82,8 @@ class Predictor:
             if (batch, *shape) in self.fast or looks < BATCHES_TO_REPLAY * batch:
                 return
             if can_replay(self.model, self.device):
-                long = worth_compiling(
-                    self.model, self.device, "inference", looks * math.prod(shape)
-                )
+                pixels = looks * math.prod(shape)
+                long = worth_compiling(self.model, self.device, "inference", pixels)
                 replay = Replay(compiled(self.look) if long else self.look, self.device)
                 self.fast = {(batch, *shape): replay, (batch, *shape[::-1]): replay}
 
