@@ -34,7 +34,8 @@ def overfit(name: str, size: str, steps: int, tiles: TileStore, device: torch.de
         "pretrained": False,
         "epochs": steps,
         "batch": 3,
-        "crop": 96,
+        # Over only 27 cells, the running variances of so deep a network are too far from a batch's.
+        "crop": 160 if (name, size) == ("rtmdet", "paper") else 96,
         "warmup_steps": 10,
         "rotation": 0,
     }
