@@ -28,14 +28,14 @@ VARIANTS |= {variant: ("bbavectors", {"variant": variant}) for variant in ("r", 
 VARIANTS["swin"] = ("oriented_rcnn", {"backbone": "swin"})
 
 
-def overfit(name: str, size: str, steps: int, tiles: TileStore, device: torch.device) -> float:
+def overfit(name: str, args: argparse.Namespace, tiles: TileStore, device: torch.device) -> float:
+    size, steps = args.size, args.steps
     model, chosen = VARIANTS[name]
     chosen = chosen | {
         "pretrained": False,
         "epochs": steps,
         "batch": 3,
-        # Over only 27 cells, the running variances of so deep a network are too far from a batch's.
-        "crop": 160 if (name, size) == ("rtmdet", "paper") else 96,
+        "crop": 96,
         "warmup_steps": 10,
         "rotation": 0,
     }
@@ -55,8 +55,11 @@ def overfit(name: str, size: str, steps: int, tiles: TileStore, device: torch.de
     batch = max(
         (batches[k] for k in range(10)), key=lambda each: int(each.targets.valid.any(1).sum())
     )
+    detector.static = not args.settle  # a recorded step would not see the norms change
     trainer = Trainer(detector, recipe, batches.side, 1, device)
     for step in range(steps):
+        if args.settle and step == steps * 2 // 3:
+            detector.eval()
         trainer.step(step, [batch])
     images, (boxes, label, valid) = augment(batch, batches.side)
     found = Predictor(detector, Inference(), device)(
@@ -81,6 +84,11 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=list(VARIANTS))
     parser.add_argument("--size", default="small")
     parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument(
+        "--settle",
+        action="store_true",
+        help="fix the norms' statistics for the last third; a deep network can learn three tiles' own",
+    )
     args = parser.parse_args()
     images = dict(list(find_images(args.data / "images").items())[:12])
     with (
@@ -96,7 +104,7 @@ def main() -> None:
         )
         for name in args.models:
             print(
-                f"{name:<16}AP50 {100 * overfit(name, args.size, args.steps, TileStore(index), device):.1f}",
+                f"{name:<16}AP50 {100 * overfit(name, args, TileStore(index), device):.1f}",
                 flush=True,
             )
 
