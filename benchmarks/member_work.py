@@ -145,9 +145,8 @@ class Case:
         trainer = Trainer(model, batches.recipe, batches.side, 1, self.device, compile_for)
         steps, draw = itertools.count(), batches.__getitem__
         if self.device.type == "cuda":  # there, other processes draw the batches
-            drawn = [batches[k] for k in range(4)]
-            pinned = [[x.pin_memory() for x in (*each[:3], *each.targets)] for each in drawn]
-            draw = [Batch(*each[:3], Targets(*each[3:])) for each in pinned].__getitem__
+            pinned = [Batch.of(x.pin_memory() for x in batches[k].tensors()) for k in range(4)]
+            draw = pinned.__getitem__
         return lambda: trainer.step(step := next(steps), [draw(step % 4)]), batches.recipe.batch
 
     def train(self) -> Work:

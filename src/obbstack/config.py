@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -21,10 +21,9 @@ from pydantic import (
 from obbstack.benchmarks import BENCHMARKS, locate
 from obbstack.errors import InputError, suggest
 from obbstack.presets import architecture, preset
-from obbstack.settings import Inference, Merging, Recipe, Tiling, group_of
+from obbstack.settings import Group, Inference, Merging, Recipe, Tiling, group_of
 
 Keys = tuple[str | int, ...]
-Group = TypeVar("Group")
 
 
 class SettingError(InputError):

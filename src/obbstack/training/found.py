@@ -51,12 +51,12 @@ def suppressed(found: Found, settings: Inference) -> Found:
     return found.take(kept)._replace(corners=_averaged(found, cluster, len(kept)))
 
 
-def with_long_objects(found: Found, halved: Found, settings: Inference) -> Found:
+def with_long_objects(found: Found, halved: Found, least: float, iou: float) -> Found:
     """Add the long boxes that were found at half size. Of two boxes on one object the surer stays."""
     halved = halved._replace(corners=2 * halved.corners)
-    long = to_rectangles(halved.corners)[:, 2] >= (settings.halve_from or 0)
+    long = to_rectangles(halved.corners)[:, 2] >= least
     both = join([found, halved.take(np.flatnonzero(long))])
-    return both.take(suppress(both.corners, both.score, both.group, settings.nms_iou))
+    return both.take(suppress(both.corners, both.score, both.group, iou))
 
 
 def fuse_views(views: list[Found], floor: float) -> Found:

@@ -156,8 +156,8 @@ class Predictor:
 
     def _finish(self, whole: _Started, half: _Started | None = None) -> Found:
         found = self._fused(whole)
-        if half is not None:
-            found = with_long_objects(found, self._fused(half), self.settings)
+        if half is not None and (least := self.settings.halve_from):
+            found = with_long_objects(found, self._fused(half), least, self.settings.nms_iou)
         found = found.take(np.lexsort((-found.score, found.tile)))
         if cap := self.settings.max_detections:
             rank = np.arange(len(found.tile)) - np.searchsorted(found.tile, found.tile)

@@ -1,6 +1,7 @@
 """Drawing training batches on the host. A batch depends only on the seed and its step."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -68,6 +69,14 @@ class Batch(NamedTuple):
     colour: Tensor  # (B, 3, 4) an affine map of RGB
     targets: Targets
 
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.pixels, self.warp, self.colour, *self.targets
+
+    @classmethod
+    def of(cls, tensors: Iterable[Tensor]) -> "Batch":
+        pixels, warp, colour, *targets = tensors
+        return cls(pixels, warp, colour, Targets(*targets))
+
 
 def upright_classes(objects: NDArray[np.float32], classes: int) -> NDArray[np.bool_]:
     """Find classes labelled as upright squares whatever their heading, such as storage tanks."""
@@ -118,13 +127,13 @@ class Batches(Dataset[Batch]):
         if not counts.any():
             raise InputError("no training tile holds an object; check the labels, tile and scales")
         self.usable = np.flatnonzero((counts > 0) | recipe.empty_tiles)
-        # A crop shows only part of a tile, so tiles with more to show are drawn more often.
-        lengths = np.bincount(
-            np.repeat(np.arange(len(counts)), counts), tiles.all_objects[:, 2], len(counts)
-        )
-        self.share = (
-            np.sqrt(lengths + 10)[self.usable] if recipe.crop else np.ones(len(self.usable))
-        )
+        self.share = np.ones(len(self.usable))
+        if (
+            recipe.crop
+        ):  # it shows only part of a tile, so tiles with more to show are drawn more often
+            owner = np.repeat(np.arange(len(counts)), counts)
+            lengths = np.bincount(owner, tiles.all_objects[:, 2], len(counts))
+            self.share = np.sqrt(lengths + 10)[self.usable]
         self.steps_per_epoch = math.ceil(len(self.usable) / recipe.batch)
         self.side = math.ceil(min(recipe.crop or tiles.tile, tiles.tile) / 32) * 32
         self.source_side = min(tiles.tile, math.ceil(self.side * recipe.zoom * math.sqrt(2)) + 4)

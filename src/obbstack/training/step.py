@@ -101,8 +101,7 @@ class Trainer:
 
     def _gradients(self, *tensors: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """Return the loss and gradients of one part of a batch."""
-        pixels, warp, colour, *targets = (x.to(self.device, non_blocking=True) for x in tensors)
-        batch = Batch(pixels, warp, colour, Targets(*targets))
+        batch = Batch.of(x.to(self.device, non_blocking=True) for x in tensors)
         prepare, model = self.compiled.get(batch.targets.valid.shape[1], self.plain)
         inputs = prepare(batch, self.side)
         with mixed_precision(self.device):
@@ -122,7 +121,7 @@ class Trainer:
             torch.manual_seed(
                 recipe.seed * 1_000_003 + number + 1 + 50_000_017 * (self.rank * len(parts) + k)
             )
-            own, gradients = self.gradients(*part[:3], *part.targets)
+            own, gradients = self.gradients(*part.tensors())
             loss += own / (len(parts) * self.processes)
             for name, gradient in gradients.items():
                 if (weight := self.weights[name]).grad is not None:

@@ -1,7 +1,6 @@
 """Building a detector from its settings, and saving one as safetensors with those settings inside."""
 
 import json
-from contextlib import suppress
 from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
+from torch import Tensor
 
 from obbstack.detectors.base import Detector
 from obbstack.errors import InputError
@@ -37,6 +37,13 @@ def save_weights(
         temporary.write_bytes(save(tensors, {"obbstack": json.dumps(about)}))
 
 
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    try:
+        return load_file(path)
+    except (OSError, SafetensorError):
+        raise InputError(f"{path}: not a weights file in the safetensors format") from None
+
+
 def read_description(path: Path) -> dict[str, Any]:
     try:
         with safe_open(path, "pt") as file:
@@ -53,18 +60,17 @@ def load_weights(path: Path) -> tuple[Detector, tuple[str, ...]]:
     about = read_description(path)
     network = architecture(about["model"]).network(**about["network"])
     detector = build(about["model"], network, len(about["classes"]))
-    detector.load_state_dict(load_file(path))
+    detector.load_state_dict(read_tensors(path))
     return detector.eval(), tuple(about["classes"])
 
 
 def start_from(detector: Detector, classes: tuple[str, ...], path: Path) -> None:
     """Copy an earlier run's weights. Classes match by name, and new ones start afresh."""
-    with suppress(OSError, SafetensorError):  # `load_weights` says what is wrong with the file
-        if detector.take_published(load_file(path), str(path)):
-            log.info("started from the published weights in %s", path)
-            return
-    old, earlier = load_weights(path)
-    own, theirs = detector.state_dict(), old.state_dict()
+    theirs = read_tensors(path)
+    if detector.take_published(theirs, str(path)):
+        log.info("started from the published weights in %s", path)
+        return
+    own, earlier = detector.state_dict(), read_description(path)["classes"]
     by_class = detector.class_rows()
     for name, value in own.items():
         if name not in theirs or (name not in by_class and theirs[name].shape != value.shape):

@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import TypeAdapter
 
@@ -29,11 +29,10 @@ from obbstack.files import parse_yaml, read_text, write_text
 from obbstack.imagery.grid import tile_grid
 from obbstack.names import RUN_MARKER, RUN_OUTPUTS
 from obbstack.presets import architecture, fitted_to_data, with_epochs
-from obbstack.settings import Network, Tiling
+from obbstack.settings import Group, Network, Tiling
 from obbstack.workflow.digests import FORMAT_MODULES, FileDigests, code_digest, digest
 from obbstack.workflow.survey import Survey, files_read_with, survey
 
-Group = TypeVar("Group")
 SCORED = ("val", "test")
 LEARNED_VAL = "learned_val"  # val, tiled with its labels for a second training
 PLAN = "store/plan.json"
