@@ -34,10 +34,8 @@ def main() -> None:
     )
     args = parser.parse_args()
     members = {str(path): read(path, "detections") for path in args.members}
-    scenes, classes = (
-        args.scenes and list(read_scene_list(args.scenes)),
-        args.classes and args.classes.split(","),
-    )
+    scenes = args.scenes and list(read_scene_list(args.scenes))
+    classes = args.classes and args.classes.split(",")
     labels, members = jobs.narrowed(read(args.labels, "labels"), members, scenes, classes, "auto")
     pool = make_pool(members, labels.scenes, labels.classes)
     print(

@@ -61,11 +61,9 @@ def time_hotcoco(folder: Path) -> float:
     labels = read(folder / "labelTxt")
 
     def entries(boxes: Boxes) -> list[dict]:
-        low, high, rectangles = (
-            boxes.corners.min(1),
-            boxes.corners.max(1),
-            to_rectangles(boxes.corners),
-        )
+        low = boxes.corners.min(1)
+        high = boxes.corners.max(1)
+        rectangles = to_rectangles(boxes.corners)
         columns = zip(
             boxes.scene.tolist(),
             boxes.label.tolist(),
@@ -101,12 +99,10 @@ def time_hotcoco(folder: Path) -> float:
         data = COCO(str(folder / "truth.json"))
         run = COCOeval(data, data.load_res(str(folder / "found.json")), "obb")
         params = run.params
-        params.iou_thrs, params.max_dets, params.area_rng, params.area_rng_lbl = (
-            [0.5],
-            [10**6],
-            [[0, 1e10]],
-            ["all"],
-        )
+        params.iou_thrs = [0.5]
+        params.max_dets = [10**6]
+        params.area_rng = [[0, 1e10]]
+        params.area_rng_lbl = ["all"]
         run.params = params
         run.evaluate()
         run.accumulate()

@@ -44,10 +44,8 @@ def tile(work: Path) -> None:
         patch, objects = draw_scene(np.random.default_rng(0), PATCH)
         image.parent.mkdir(parents=True)
         Image.fromarray(np.tile(np.asarray(patch), (12, 12, 1))).save(image, compress_level=3)
-        rng, shapes = (
-            np.random.default_rng(0),
-            np.array([corners - corners.mean(0) for _, corners in objects]),
-        )
+        rng = np.random.default_rng(0)
+        shapes = np.array([corners - corners.mean(0) for _, corners in objects])
         corners = (
             shapes[rng.integers(len(shapes), size=65_000)]
             + rng.uniform(40, side - 40, (65_000, 1, 2))

@@ -85,11 +85,9 @@ def main() -> None:
         prepare(args.data, args.work)
     kinds, runs = {"plain": ("parquet", "parquet"), "mosaic": ("geojson", "gpkg")}, []
     for kind, (suffix, _) in kinds.items():
-        member, file, out = (
-            {"model": "oriented_rcnn", "size": "small", "views": 1},
-            args.work / kind / "config.yaml",
-            args.work / kind / "run",
-        )
+        member = {"model": "oriented_rcnn", "size": "small", "views": 1}
+        file = args.work / kind / "config.yaml"
+        out = args.work / kind / "run"
         config = {
             "dataset": {"images": "known", "labels": f"known.{suffix}"},
             "members": {"rcnn": member},

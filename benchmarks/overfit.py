@@ -47,10 +47,8 @@ def overfit(name: str, args: argparse.Namespace, tiles: TileStore, device: torch
     }
     settings = preset(model, size, chosen)
     torch.manual_seed(0)
-    detector, recipe = (
-        build(model, group_of(architecture(model).network, settings), len(tiles.classes)),
-        group_of(Recipe, settings),
-    )
+    detector = build(model, group_of(architecture(model).network, settings), len(tiles.classes))
+    recipe = group_of(Recipe, settings)
     batches = Batches(tiles, recipe)
     batch = max(
         (batches[k] for k in range(10)), key=lambda each: int(each.targets.valid.any(1).sum())
@@ -95,10 +93,8 @@ def main() -> None:
         tempfile.TemporaryDirectory() as scratch,
         claim_devices("auto", torch.get_num_threads()) as (device,),
     ):
-        scenes, index = (
-            {name: Scene(path) for name, path in images.items()},
-            Path(scratch, "tiles.parquet"),
-        )
+        scenes = {name: Scene(path) for name, path in images.items()}
+        index = Path(scratch, "tiles.parquet")
         write_tiles(
             scenes, Tiling(), Radiometry(), index, read(args.data / "labelTxt").recode(images)
         )

@@ -3,9 +3,11 @@ import zipfile
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 from support import corners, random_boxes, rows_of, same_shape, table
 
+import obbstack
 from obbstack import InputError, jobs
 from obbstack.formats import sources
 from obbstack.formats.members import in_scene_terms, reconcile
@@ -26,6 +28,26 @@ def parse(tmp_path):
         return read(tmp_path / name, kind, Options(**options))
 
     return parse
+
+
+FLAGS = {"0": False, "0.0": False, "FALSE": False, "no": False, "": False}
+FLAGS |= {"1": True, "1.0": True, "True": True, "yes": True, "2": True}
+
+
+@pytest.mark.parametrize(("word", "meaning"), FLAGS.items())
+def test_the_difficult_flag_means_the_same_in_every_format(parse, word, meaning):
+    row = f"scene,label,x1,y1,x2,y2,x3,y3,x4,y4,difficult\na,ship,{BOX.replace(' ', ',')},{word}"
+    box = "<bndbox><xmin>1</xmin><ymin>1</ymin><xmax>9</xmax><ymax>5</ymax></bndbox>"
+    item = f"<annotation><object><name>ship</name>{box}<difficult>{word}</difficult></object></annotation>"
+    assert parse(row, "a.csv").difficult.tolist() == [meaning]
+    assert parse(item, "a.xml").difficult.tolist() == [meaning]
+
+
+def test_a_frame_may_leave_the_difficult_flag_empty():
+    frame = pd.DataFrame({"scene": "a", "label": "ship", "cx": [20, 60, 100]})
+    frame = frame.assign(cy=9, w=9, h=4, angle_deg=0)
+    labels, found = frame.assign(difficult=[0, None, 1]), frame.assign(score=0.9)
+    assert obbstack.evaluate(labels, found).objects == {"ship": 2}
 
 
 def classes_of(boxes):

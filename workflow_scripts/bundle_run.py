@@ -9,10 +9,8 @@ from obbstack.workflow.job import Job, run
 
 def main(job: Job) -> None:
     plan = job.params.plan
-    labels, members = (
-        load_labels(job.input.val_labels, plan.data.classes),
-        load_members(job.input.val),
-    )
+    labels = load_labels(job.input.val_labels, plan.data.classes)
+    members = load_members(job.input.val)
     weights = dict(zip(plan.trained, map(Path, job.input.weights), strict=True))
     write_bundle(
         plan, load_model(job.input.model), labels, members, weights, Path(job.output.bundle)

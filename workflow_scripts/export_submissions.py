@@ -12,10 +12,8 @@ from obbstack.workflow.job import Job, run
 
 def main(job: Job) -> None:
     data, members = job.params.plan.data, load_members(job.input.test)
-    rows, scenes = (
-        members | fused_rows(job.params.plan, job.input),
-        list(read_json(data.folder / "test.json")),
-    )
+    rows = members | fused_rows(job.params.plan, job.input)
+    scenes = list(read_json(data.folder / "test.json"))
     options = Options(format="fair1m" if set(data.classes) <= set(FAIR1M) else "dota")
     classes = [name for name in data.classes if name not in FAIR1M_UNSCORED]
     for file in map(Path, job.output.zips):

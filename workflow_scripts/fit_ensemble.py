@@ -9,10 +9,8 @@ from obbstack.workflow.job import Job, run
 
 def main(job: Job) -> None:
     plan = job.params.plan
-    labels, members = (
-        load_labels(job.input.val_labels, plan.data.classes),
-        load_members(job.input.val),
-    )
+    labels = load_labels(job.input.val_labels, plan.data.classes)
+    members = load_members(job.input.val)
     write_json(Path(job.output.model), fit_or_fall_back(labels, members, plan.ensemble).to_json())
 
 

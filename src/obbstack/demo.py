@@ -69,10 +69,8 @@ def draw_scene(
         name = str(rng.choice(list(SHAPES)))
         outline, lengths, aspects = SHAPES[name]
         length, angle = rng.uniform(*lengths), rng.uniform(0, 2 * math.pi)
-        centre, width = (
-            rng.uniform(length / 2, side - length / 2, 2),
-            length / rng.uniform(*aspects),
-        )
+        centre = rng.uniform(length / 2, side - length / 2, 2)
+        width = length / rng.uniform(*aspects)
         if (np.hypot(*(placed[:, :2] - centre).T) < (placed[:, 2] + length) / 2).any():
             continue
         placed = np.vstack([placed, [*centre, length]])

@@ -47,10 +47,8 @@ class Bundle:
             if content["version"] > BUNDLE_VERSION:
                 raise InputError(f"{file}: written by a newer obbstack; upgrade to read it")
             self.model, self.cutoffs = Model.from_json(content["model"], file), content["cutoffs"]
-            self.resolution, self.radiometry = (
-                content["resolution"],
-                Radiometry(**content["radiometry"]),
-            )
+            self.resolution = content["resolution"]
+            self.radiometry = Radiometry(**content["radiometry"])
             settings = {name: content["members"][name] for name in self.model.members}
             weights = {name: file.with_name(f"{name}.safetensors") for name in settings}
             self.members = {

@@ -57,6 +57,9 @@ class Boxes:
             columns={name: column[rows] for name, column in self.columns.items()},
         )
 
+    def with_columns(self, **columns: NDArray[Any]) -> "Boxes":
+        return replace(self, columns={**self.columns, **columns})
+
     def by_scene(self) -> Iterator[tuple[str, "Boxes"]]:
         """Yield every scene's name and rows, empty scenes included."""
         order = np.argsort(self.scene, kind="stable")

@@ -38,11 +38,9 @@ class CrossStage(nn.Module):
         layers = [unit(inputs, half)]
         for _ in range(blocks):
             layers += [unit(half, half, 3), unit(half, half, 5, groups=half), unit(half, half)]
-        self.through, self.around, self.mix = (
-            nn.Sequential(*layers),
-            unit(inputs, half),
-            unit(2 * half, outputs),
-        )
+        self.through = nn.Sequential(*layers)
+        self.around = unit(inputs, half)
+        self.mix = unit(2 * half, outputs)
 
     def forward(self, *maps: Tensor) -> Tensor:
         x = torch.cat(maps, 1)
@@ -56,15 +54,11 @@ class Neck(nn.Module):
         super().__init__()
         c3, c4, c5 = channels
         self.reduce5, self.reduce4 = unit(c5, 2 * width), unit(2 * width, width)
-        self.top4, self.top3 = (
-            CrossStage(2 * width + c4, 2 * width, blocks),
-            CrossStage(width + c3, width, blocks),
-        )
+        self.top4 = CrossStage(2 * width + c4, 2 * width, blocks)
+        self.top3 = CrossStage(width + c3, width, blocks)
         self.down3, self.down4 = unit(width, width, 3, 2), unit(2 * width, 2 * width, 3, 2)
-        self.up4, self.up5 = (
-            CrossStage(2 * width, 2 * width, blocks),
-            CrossStage(4 * width, 4 * width, blocks),
-        )
+        self.up4 = CrossStage(2 * width, 2 * width, blocks)
+        self.up5 = CrossStage(4 * width, 4 * width, blocks)
         self.outputs = nn.ModuleList(unit(width << level, width, 3) for level in range(3))
 
     def forward(self, c3: Tensor, c4: Tensor, c5: Tensor) -> list[Tensor]:

@@ -9,9 +9,9 @@ from obbstack.arrays import Floats
 from obbstack.ensemble.linear import logit, sigmoid
 from obbstack.ensemble.pool import Pool, cluster
 from obbstack.ensemble.stacking import FLOOR, fit_stacking
-from obbstack.ensemble.targets import TooFewHits
+from obbstack.ensemble.targets import TooFewHits, on_labels
 from obbstack.evaluation.intervals import reliability
-from obbstack.evaluation.matching import best_labels
+from obbstack.geometry.components import components
 from obbstack.table import Boxes
 
 NEAR_COPY = 0.95  # the score correlation from which two members count as one family
@@ -29,9 +29,8 @@ def temperature(alone: Pool, labels: Boxes) -> dict[str, Any] | None:
     except TooFewHits:
         return None
     (slope,), boxes = fitted["weights"].values(), alone.boxes
-    best, _ = best_labels(boxes.corners, boxes.group, labels)
-    judged = ~np.append(labels.difficult, False)[best]
-    before, hit = boxes.score[judged], (best[judged] >= 0).astype(np.float64)
+    judged, hit = on_labels(labels, boxes.corners, boxes.group)
+    before = boxes.score[judged]
     after = sigmoid(slope * logit(before, FLOOR) + fitted["bias"])
     return {
         "temperature": 1 / slope if slope else None,
@@ -62,14 +61,9 @@ def correlations(pool: Pool) -> dict[str, list[list[float | None]]]:
 
 
 def _families(pool: Pool, correlation: list[list[float | None]]) -> list[list[str]]:
-    family = list(range(len(pool.members)))
-    for a, row in enumerate(correlation):
-        for b in (b for b in range(a) if (row[b] or 0) >= NEAR_COPY):
-            family = [family[b] if own == family[a] else own for own in family]
-    groups = (
-        [name for name, own in zip(pool.members, family, strict=True) if own == k]
-        for k in sorted(set(family))
-    )
+    alike = np.array(correlation, float) >= NEAR_COPY
+    family = components(len(pool.members), *np.nonzero(alike))
+    groups = ([pool.members[m] for m in np.flatnonzero(family == k)] for k in np.unique(family))
     return [group for group in groups if len(group) > 1]
 
 

@@ -35,10 +35,7 @@ def fuse_wbf(pool: Pool, parameters: Parameters) -> Boxes:
 
 
 def fit_curves(pool: Pool, labels: Boxes) -> dict[str, dict[str, float]]:
-    return {
-        name: fit_calibration(labels, pool.boxes.take(pool.member == m))
-        for m, name in enumerate(pool.members)
-    }
+    return {name: fit_calibration(labels, boxes) for name, boxes in pool.by_member().items()}
 
 
 def calibrated_logits(pool: Pool, curves: Parameters) -> Floats:

@@ -127,19 +127,16 @@ def compare(pool: Pool, labels: Boxes) -> Comparison:
     fold, several = assign_folds(labels), len(pool.members) > 1
     learners: dict[str, Learner] = {CORRECTED: fit_corrected_member}
     learners |= {name: partial(fit, name) for name in (METHODS if several else ["auto"])}
-    progress, fused, skipped = (
-        Progress("comparing", len(learners), every=5),
-        {},
-        [],
-    )
+    progress = Progress("comparing", len(learners), every=5)
+    fused = {}
+    skipped = []
     for done, (name, learn) in enumerate(learners.items(), 1):
         try:
             fused[name] = cross_validated(pool, labels, fold, learn)
         except TooFewHits as error:
             skipped.append(f"{name} is left out: in a fold {error}.")
         progress.update(done, name)
-    members = {name: pool.boxes.take(pool.member == m) for m, name in enumerate(pool.members)}
-    result = tabulate(labels, members, fused, "context" if "context" in fused else "wbf")
+    result = tabulate(labels, pool.by_member(), fused, "context" if "context" in fused else "wbf")
     result.analyses, result.warnings = analyses, result.warnings + skipped
     result.without = losses_without(pool, labels, result.method)
     return result
@@ -150,11 +147,9 @@ def losses_without(pool: Pool, labels: Boxes, method: str) -> dict[str, dict[str
     if len(pool.members) < 2:
         return {}
     pool, labels = with_enough_scenes(*thinned(pool, labels, MOST_BOXES_TO_CHOOSE))
-    fold, losses, progress = (
-        assign_folds(labels),
-        {},
-        Progress("members dropped", len(pool.members)),
-    )
+    fold = assign_folds(labels)
+    losses = {}
+    progress = Progress("members dropped", len(pool.members))
 
     def score(members: Sequence[str]) -> Floats:
         fused = cross_validated(pool.only(members), labels, fold, partial(fit, method))

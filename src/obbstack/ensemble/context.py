@@ -18,7 +18,6 @@ from obbstack.ensemble.blending import blended, fit_blend
 from obbstack.ensemble.corrections import corrected, fit_correction, rectangles_of
 from obbstack.ensemble.linear import (
     Features,
-    apply_curve,
     fit_by_class,
     logistic,
     logit,
@@ -28,18 +27,13 @@ from obbstack.ensemble.linear import (
 )
 from obbstack.ensemble.pool import Clusters, Pool, cluster
 from obbstack.ensemble.surroundings import likeness, rivalry, scene_statistics
-from obbstack.ensemble.targets import fit_calibration, require_hits, verdicts
+from obbstack.ensemble.targets import calibrated, fit_calibration, require_hits, verdicts
 from obbstack.geometry.rectangles import to_corners
 from obbstack.table import Boxes
 
 CLUSTER_IOU = 0.4
 PENALTY = {"vote": 0.5, "member": 8.0, "context": 4.0, "class": 8.0}
 PER_CLASS = ("mean vote", "log size", "log size squared", "log aspect")
-
-
-def _scored(boxes: Boxes, score: Floats, rectangles: Floats | None = None) -> Boxes:
-    corners = boxes.corners if rectangles is None else to_corners(rectangles)
-    return replace(boxes, corners=corners, columns={**boxes.columns, "score": score})
 
 
 def _fit_score(boxes: Boxes, features: Features, labels: Boxes) -> dict[str, Any]:
@@ -111,14 +105,14 @@ def _run(pool: Pool, model: dict[str, Any], labels: Boxes | None) -> Boxes:
         for name, row in zip(pool.members, pool.finds, strict=True)
     }
     classes = stage("classes", lambda _: found)
-    raw = _scored(pool.boxes, confidence_in("raw calibration"))
+    raw = pool.boxes.with_columns(score=confidence_in("raw calibration"))
     rectangles = rectangles_of(raw.corners)
     for m, name in enumerate(pool.members):
         rows = np.flatnonzero(pool.member == m)
         own = raw.take(rows)
         correction = stage(f"correction: {name}", partial(fit_correction, own, rectangles[rows]))
         rectangles[rows] = corrected(correction, own, rectangles[rows])
-    pool = replace(pool, boxes=_scored(raw, pool.boxes.score, rectangles))
+    pool = replace(pool, boxes=replace(pool.boxes, corners=to_corners(rectangles)))
     confidence = confidence_in("calibration")
 
     clusters = cluster(pool, stage("iou", lambda _: CLUSTER_IOU), confidence)
@@ -126,16 +120,15 @@ def _run(pool: Pool, model: dict[str, Any], labels: Boxes | None) -> Boxes:
     rectangles, agreement = blended(blend, clusters, rectangles, confidence)
     features = _votes(clusters, confidence, classes) | _shape(rectangles) | {"agreement": agreement}
     fused = clusters.fused(sigmoid(features["mean vote"]), to_corners(rectangles))
-    fused = _scored(fused, score_of("first score"))
+    fused = fused.with_columns(score=score_of("first score"))
 
     pulls, support = likeness(fused, rectangles)
     correction = stage("correction", lambda truth: fit_correction(fused, rectangles, truth, pulls))
     rectangles = corrected(correction, fused, rectangles, pulls)
-    fused = _scored(fused, fused.score, rectangles)
+    fused = replace(fused, corners=to_corners(rectangles))
     features |= support | rivalry(fused) | scene_statistics(fused, rectangles)
-    fused = _scored(fused, score_of("score"))
-    curve = stage("probability", lambda truth: fit_calibration(truth, fused))
-    return _scored(fused, sigmoid(apply_curve(curve, fused.score)))
+    fused = fused.with_columns(score=score_of("score"))
+    return calibrated(fused, stage("probability", lambda truth: fit_calibration(truth, fused)))
 
 
 def fit_context(pool: Pool, labels: Boxes) -> dict[str, Any]:

@@ -25,15 +25,11 @@ def residuals(found: Floats, wanted: Floats) -> Floats:
     for i in range(len(found)):
         w, h, turn = align(wanted[i, 2], wanted[i, 3], wanted[i, 4], found[i, 4])
         size = np.sqrt(found[i, 2] * found[i, 3])
-        result[0, i], result[1, i] = (
-            (wanted[i, 0] - found[i, 0]) / size,
-            (wanted[i, 1] - found[i, 1]) / size,
-        )
-        result[2, i], result[3, i], result[4, i] = (
-            np.log(w / found[i, 2]),
-            np.log(h / found[i, 3]),
-            turn,
-        )
+        result[0, i] = (wanted[i, 0] - found[i, 0]) / size
+        result[1, i] = (wanted[i, 1] - found[i, 1]) / size
+        result[2, i] = np.log(w / found[i, 2])
+        result[3, i] = np.log(h / found[i, 3])
+        result[4, i] = turn
     return result
 
 

@@ -1,14 +1,12 @@
 """From ranked detections to a map: probabilities, one box an object, and a threshold for each class."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from obbstack.arrays import Mask
-from obbstack.ensemble.linear import apply_curve, sigmoid
-from obbstack.ensemble.targets import FEWEST_HITS, fit_calibration, verdicts
+from obbstack.ensemble.targets import FEWEST_HITS, calibrated, fit_calibration, verdicts
 from obbstack.evaluation.diagnosis import best_threshold
 from obbstack.geometry.neighbours import suppress
 from obbstack.progress import log
@@ -23,19 +21,13 @@ def _one_per_object(boxes: Boxes) -> Boxes:
     return boxes.take(suppress(boxes.corners, boxes.score, boxes.scene, ANY_CLASS_IOU))
 
 
-def _as_probabilities(boxes: Boxes, curve: Mapping[str, float]) -> Boxes:
-    return replace(
-        boxes, columns={**boxes.columns, "score": sigmoid(apply_curve(curve, boxes.score))}
-    )
-
-
 def fit_cutoffs(
     labels: Boxes, fused: Boxes, precision: float | None = None, recall: float | None = None
 ) -> dict[str, Any]:
     """Choose on labelled scenes. A class with few objects takes the threshold of all classes together."""
     boxes = _one_per_object(fused.recode(labels.scenes, labels.classes))
     curve = fit_calibration(labels, boxes)
-    boxes = _as_probabilities(boxes, curve)
+    boxes = calibrated(boxes, curve)
     rows, hit, _ = verdicts(labels, boxes)
     objects = np.bincount(labels.label[~labels.difficult], minlength=len(labels.classes))
 
@@ -56,6 +48,6 @@ def fit_cutoffs(
 
 
 def for_map(fused: Boxes, cutoffs: Mapping[str, Any]) -> Boxes:
-    boxes = _as_probabilities(fused, cutoffs["calibration"])
+    boxes = calibrated(fused, cutoffs["calibration"])
     lowest = np.array([cutoffs["thresholds"].get(name, 0.5) for name in boxes.classes])
     return _one_per_object(boxes.take(boxes.score >= lowest[boxes.label]))

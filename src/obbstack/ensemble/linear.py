@@ -74,9 +74,13 @@ def solve(
     return weights
 
 
-def fit_curve(z: Floats, hit: Floats) -> dict[str, float]:
-    """Fit ``sigmoid(slope * z + bias)`` with a slope above zero, which keeps the order of scores."""
-    target = smoothed(hit)
+def _fine_logit(score: Floats) -> Floats:
+    return logit(score, 1e-12, 1 - 1e-12)
+
+
+def fit_curve(score: Floats, hit: Floats) -> dict[str, float]:
+    """Fit ``sigmoid(slope * logit + bias)`` with a slope above zero, which keeps the scores' order."""
+    z, target = _fine_logit(score), smoothed(hit)
     change, bias = solve(np.stack([z, np.ones_like(z)]), target, logistic, np.array([0.5, 0.01]), z)
     if 1 + change < 0.05:
         change, (bias,) = -0.95, solve(np.ones((1, len(z))), target, logistic, 0.01, 0.05 * z)
@@ -85,7 +89,7 @@ def fit_curve(z: Floats, hit: Floats) -> dict[str, float]:
 
 def apply_curve(curve: Mapping[str, float], score: Floats) -> Floats:
     """Return calibrated logits."""
-    return curve["slope"] * logit(score, 1e-12, 1 - 1e-12) + curve["bias"]
+    return curve["slope"] * _fine_logit(score) + curve["bias"]
 
 
 def _fit_named(
@@ -135,10 +139,8 @@ def fit_by_class(
         return {"shared": {"bias": 0.0}, "by_class": {}, "ranges": {}}
     ranges = {name: [float(x.min()), float(x.max())] for name, x in features.items()}
     shared, by_class = _fit_named(features, target, loss, penalty, 0.0), {}
-    offset, present = (
-        _predict(shared, features, slice(None)),
-        np.flatnonzero(np.bincount(label)).tolist(),
-    )
+    offset = _predict(shared, features, slice(None))
+    present = np.flatnonzero(np.bincount(label)).tolist()
     for k in present if len(present) > 1 else ():
         rows = np.flatnonzero(label == k)
         own = {name: features[name][rows] for name in class_penalty if name != "bias"}

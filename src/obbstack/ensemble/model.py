@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,9 @@ from obbstack.ensemble import baselines
 from obbstack.ensemble.batching import in_batches
 from obbstack.ensemble.context import fit_context, fuse_context
 from obbstack.ensemble.folds import thinned
-from obbstack.ensemble.linear import apply_curve, sigmoid
 from obbstack.ensemble.pool import Pool
 from obbstack.ensemble.stacking import fit_stacking, fuse_stacking
+from obbstack.ensemble.targets import calibrated
 from obbstack.errors import InputError, suggest
 from obbstack.table import Boxes
 
@@ -40,12 +40,7 @@ class Model:
 
     def _fuse(self, pool: Pool) -> Boxes:
         fused = FUSERS[self.method](pool.only(self.members), self.parameters)
-        if self.calibration is None:
-            return fused
-        return replace(
-            fused,
-            columns={**fused.columns, "score": sigmoid(apply_curve(self.calibration, fused.score))},
-        )
+        return fused if self.calibration is None else calibrated(fused, self.calibration)
 
     def require(self, given: Sequence[str]) -> None:
         if missing := [name for name in self.members if name not in given]:

@@ -40,6 +40,9 @@ class Pool:
             self.looked[positions(names, self.members)],
         )
 
+    def by_member(self) -> dict[str, Boxes]:
+        return {name: self.boxes.take(self.member == m) for m, name in enumerate(self.members)}
+
     @cached_property
     def finds(self) -> Mask:
         """``(members, classes)``: whether a member has any box of a class."""

@@ -27,10 +27,8 @@ Learner = Callable[[Pool, Boxes], Model]
 
 
 def member_scores(pool: Pool, labels: Boxes) -> dict[str, Floats]:
-    own = (pool.boxes.take(pool.member == m) for m in range(len(pool.members)))
     return {
-        name: area_metrics(labels, match(labels, boxes))
-        for name, boxes in zip(pool.members, own, strict=True)
+        name: area_metrics(labels, match(labels, boxes)) for name, boxes in pool.by_member().items()
     }
 
 

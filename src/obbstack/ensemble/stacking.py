@@ -7,8 +7,7 @@ import numpy as np
 
 from obbstack.ensemble.linear import logistic, logit, sigmoid, smoothed, solve
 from obbstack.ensemble.pool import Pool, cluster
-from obbstack.ensemble.targets import require_hits
-from obbstack.evaluation.matching import best_labels
+from obbstack.ensemble.targets import on_labels, require_hits
 from obbstack.table import Boxes
 
 FLOOR = 0.01  # the score of an absent member
@@ -17,15 +16,12 @@ ABSENT = float(np.log(FLOOR / (1 - FLOOR)))
 
 def fit_stacking(pool: Pool, labels: Boxes, iou: float = 0.5) -> dict[str, Any]:
     clusters, boxes = cluster(pool, iou), pool.boxes
-    best, _ = best_labels(
-        boxes.corners.take(clusters.leader, axis=0), boxes.group[clusters.leader], labels
-    )
-    judged = ~np.append(labels.difficult, False)[best]  # the evaluator ignores the others
-    hit = best[judged] >= 0
+    leading = boxes.corners.take(clusters.leader, axis=0), boxes.group[clusters.leader]
+    judged, hit = on_labels(labels, *leading)
     require_hits(int(hit.sum()))
     design = np.ones((len(pool.members) + 1, len(hit)))
     design[:-1] = clusters.by_member(logit(boxes.score, FLOOR), ABSENT).compress(judged, axis=1)
-    *weights, bias = solve(design, smoothed(hit.astype(np.float64)), logistic).tolist()
+    *weights, bias = solve(design, smoothed(hit), logistic).tolist()
     return {"iou": iou, "weights": dict(zip(pool.members, weights, strict=True)), "bias": bias}
 
 

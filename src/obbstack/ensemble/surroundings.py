@@ -61,10 +61,8 @@ def rivalry(boxes: Boxes) -> dict[str, Floats]:
     """Measure how far better boxes, of the same class or another, already cover each one."""
     count, score, area = len(boxes), boxes.score, areas(boxes.corners)
     i, j, iou = _confident_pairs(boxes.corners, boxes.scene, score, 0.02)
-    same, better = (
-        boxes.label[i] == boxes.label[j],
-        (score[j] > score[i]) | ((score[j] == score[i]) & (j < i)),
-    )
+    same = boxes.label[i] == boxes.label[j]
+    better = (score[j] > score[i]) | ((score[j] == score[i]) & (j < i))
     covered = iou * (area[i] + area[j]) / (1 + iou) / np.minimum(area[i], area[j])
     above, other = same & better, ~same & (iou > 0.4)
     return {

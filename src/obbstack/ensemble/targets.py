@@ -1,13 +1,13 @@
 """What the learned methods are taught: the evaluator's own verdicts."""
 
-from dataclasses import replace
+from collections.abc import Mapping
 
 import numpy as np
 
-from obbstack.arrays import Floats, Ints
-from obbstack.ensemble.linear import fit_curve, logit
+from obbstack.arrays import Floats, Ints, Mask
+from obbstack.ensemble.linear import apply_curve, fit_curve, sigmoid
 from obbstack.errors import InputError
-from obbstack.evaluation.matching import HIT, IGNORED, match
+from obbstack.evaluation.matching import HIT, IGNORED, best_labels, match
 from obbstack.table import Boxes
 
 FEWEST_HITS = 10
@@ -22,17 +22,29 @@ def require_hits(count: int) -> None:
         raise TooFewHits(f"only {count} detections hit a label, and fitting needs {FEWEST_HITS}")
 
 
-def verdicts(
-    labels: Boxes, boxes: Boxes, score: Floats | None = None
-) -> tuple[Ints, Floats, Floats]:
+def verdicts(labels: Boxes, boxes: Boxes) -> tuple[Ints, Floats, Floats]:
     """Return the rows that the evaluator judges, which are hits, and at what share of the IoUs."""
-    matches = match(labels, boxes if score is None else replace(boxes, columns={"score": score}))
+    matches = match(labels, boxes)
     judged = matches.outcome[:, 0] != IGNORED
     hits = matches.outcome[judged] == HIT
     return matches.row[judged], hits[:, 0].astype(np.float64), hits.mean(1)
 
 
+def on_labels(labels: Boxes, corners: Floats, group: Ints) -> tuple[Mask, Floats]:
+    """The paper's looser verdicts, in which every box on an object is a hit, however many there are.
+
+    Returns which boxes are judged, and which of those hit. Those on difficult objects are not.
+    """
+    best, _ = best_labels(corners, group, labels)
+    judged = ~np.append(labels.difficult, False)[best]
+    return judged, (best[judged] >= 0).astype(np.float64)
+
+
 def fit_calibration(labels: Boxes, boxes: Boxes) -> dict[str, float]:
     """Fit the curve that turns these boxes' scores into probabilities of a hit."""
     rows, hit, _ = verdicts(labels, boxes)
-    return fit_curve(logit(boxes.score[rows], 1e-12, 1 - 1e-12), hit)
+    return fit_curve(boxes.score[rows], hit)
+
+
+def calibrated(boxes: Boxes, curve: Mapping[str, float]) -> Boxes:
+    return boxes.with_columns(score=sigmoid(apply_curve(curve, boxes.score)))

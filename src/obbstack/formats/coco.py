@@ -57,10 +57,8 @@ def read_results(documents: Sequence[Document], options: Options) -> Boxes:
                 if "poly" in item or "rbox" in item:  # Ultralytics, which counts classes from 1
                     first, outline = 1, item.get("poly") or rectangle(*item["rbox"])
                 elif len(item["bbox"]) in (5, 8):
-                    first, outline = (
-                        0,
-                        item["bbox"] if len(item["bbox"]) == 8 else rectangle(*item["bbox"]),
-                    )
+                    first = 0
+                    outline = item["bbox"] if len(item["bbox"]) == 8 else rectangle(*item["bbox"])
                 else:
                     raise InputError(f"{where}: an upright COCO box, not a rotated one")
                 scene = (

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from obbstack.files import parse_json
+from obbstack.formats.masks import pixel_corners
 from obbstack.formats.options import Options
-from obbstack.formats.rows import Rows, located, rectangle
+from obbstack.formats.rows import Rows, located, rectangle, upright
 from obbstack.formats.sources import Document
 from obbstack.table import Boxes
 
@@ -26,11 +27,9 @@ def _outline(shape: dict[str, Any]) -> Any:
 
         mask = Image.open(io.BytesIO(base64.b64decode(shape["mask"]))).convert("L")
         down, across = np.nonzero(np.asarray(mask))
-        pixels = np.stack([across, down], axis=1) + np.floor(np.min(points, axis=0))
-        return np.concatenate([pixels + corner for corner in ((0, 0), (1, 0), (1, 1), (0, 1))])
+        return pixel_corners(across, down) + np.floor(np.min(points, axis=0))
     if kind == "rectangle" and len(points) == 2:
-        (left, top), (right, bottom) = points
-        return [left, top, right, top, right, bottom, left, bottom]
+        return upright(*points[0], *points[1])
     return points if kind in ("polygon", "rectangle", "rotation", "oriented_rectangle") else None
 
 

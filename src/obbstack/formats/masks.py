@@ -1,10 +1,15 @@
-"""The outline of a run-length mask."""
+"""The outline of a mask."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from obbstack.arrays import Floats
+from obbstack.arrays import Floats, Ints
+
+
+def pixel_corners(x: Ints, y: Ints) -> Floats:
+    pixels = np.stack([x, y], axis=1).astype(np.float64)
+    return np.concatenate([pixels + corner for corner in ((0, 0), (1, 0), (1, 1), (0, 1))])
 
 
 def run_outline(runs: Sequence[int], line_length: int) -> Floats:
@@ -16,5 +21,4 @@ def run_outline(runs: Sequence[int], line_length: int) -> Floats:
     wraps = last // line_length > first // line_length
     breaks = np.r_[first[wraps] // line_length + 1, last[wraps] // line_length] * line_length
     line, along = np.divmod(np.r_[first, last, breaks, breaks - 1], line_length)
-    pixels = np.stack([along, line], axis=1).astype(np.float64)
-    return np.concatenate([pixels + corner for corner in ((0, 0), (1, 0), (1, 1), (0, 1))])
+    return pixel_corners(along, line)

@@ -15,7 +15,7 @@ from obbstack.errors import InputError
 from obbstack.files import read_bytes, replacing
 from obbstack.formats.columns import names_and_codes, numbers, strings, to_arrow, to_numpy
 from obbstack.formats.options import Options
-from obbstack.formats.rows import Where, checked, located
+from obbstack.formats.rows import Where, checked, is_set, located
 from obbstack.formats.sources import Document
 from obbstack.geometry.rectangles import to_corners
 from obbstack.names import class_key, scene_of
@@ -72,11 +72,10 @@ def from_arrow(table: Any, source: str, where: Where, options: Options) -> Boxes
     columns: dict[str, Any] = {}
     if header("score"):
         columns["score"] = numbers(column("score"), where).copy()
-    elif header("difficult"):
-        words, word = texts("difficult")
-        columns["difficult"] = np.array(
-            [w.lower() not in ("0", "false", "no", "") for w in words], bool
-        )[word]
+    elif found := header("difficult"):
+        flags = table[found].combine_chunks().cast("large_string")
+        words, word = names_and_codes(flags.fill_null(strings([""])[0]))
+        columns["difficult"] = np.array([is_set(each) for each in words], bool)[word]
     if "tile" in table.column_names and pa.types.is_integer(table["tile"].type):
         columns["tile"] = to_numpy(column("tile"))
     if header("votes"):

@@ -1,8 +1,8 @@
 """Collecting boxes from any format, and the checks that all of them pass."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -80,7 +80,16 @@ def checked(boxes: Boxes, where: Where, options: Options) -> Boxes:
     _note(crossed, where, "reordered the corners of labels that crossed themselves")
     flat = areas(corners) <= 1e-9 * ((corners[:, 0] - corners[:, 2]) ** 2).sum(1)
     _note(flat, where, "left out labels of no area")
-    return replace(boxes, columns={**boxes.columns, "difficult": boxes.difficult}).take(~flat)
+    return boxes.with_columns(difficult=boxes.difficult).take(~flat)
+
+
+def is_set(flag: Any) -> bool:
+    """Read a flag such as `difficult`, as any tool or spreadsheet spells it."""
+    return not re.fullmatch(r"(0+([.,]0*)?|f(alse)?|no?|none|null|nan)?", str(flag).strip().lower())
+
+
+def upright(left: float, top: float, right: float, bottom: float) -> list[float]:
+    return [left, top, right, top, right, bottom, left, bottom]
 
 
 def rectangle(cx: Any, cy: Any, w: Any, h: Any, radians: Any = 0.0) -> Floats:
@@ -133,7 +142,7 @@ class Rows:
         difficult: Any = False,
         score: Any = None,
     ) -> None:
-        hard = str(difficult or 0).strip().lower() not in ("0", "false", "no", "")
+        hard = is_set(difficult)
         number = None if score is None else float(score)
         self._rows.append(
             (where, scene, "" if label is None else str(label), quadrilateral(points), hard, number)

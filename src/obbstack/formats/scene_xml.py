@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element
 
 from obbstack.errors import InputError
 from obbstack.formats.options import Options
-from obbstack.formats.rows import Rows, located, rectangle
+from obbstack.formats.rows import Rows, located, rectangle, upright
 from obbstack.formats.sources import Document
 from obbstack.formats.xml_tree import append, parse, required, serialise
 from obbstack.table import Boxes
@@ -34,8 +34,7 @@ def _shape(item: Element) -> tuple[str, Any]:
         return label, rectangle(*_numbers(item, "robndbox/", ["cx", "cy", "w", "h", "angle"]))
     if item.find("robndbox") is not None:
         return label, _numbers(item, "robndbox/", DIOR_CORNERS)
-    left, top, right, bottom = _numbers(item, "bndbox/", ["xmin", "ymin", "xmax", "ymax"])
-    return label, [left, top, right, top, right, bottom, left, bottom]
+    return label, upright(*_numbers(item, "bndbox/", ["xmin", "ymin", "xmax", "ymax"]))
 
 
 def read(documents: Sequence[Document], options: Options) -> Boxes:
@@ -49,10 +48,8 @@ def read(documents: Sequence[Document], options: Options) -> Boxes:
         rows.scenes.append(document.stem)
         for number, item in enumerate((*root.iter("object"), *root.iter("HRSC_Object")), 1):
             with located(where := f"{document.where}, object {number}"):
-                flag, score = (
-                    item.findtext("difficult"),
-                    item.findtext("possibleresult/probability"),
-                )
+                flag = item.findtext("difficult")
+                score = item.findtext("possibleresult/probability")
                 rows.add(where, document.stem, *_shape(item), flag, score)
     return rows.finish(options)
 

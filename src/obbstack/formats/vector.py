@@ -116,19 +116,12 @@ def read(path: Path, options: Options, scored: bool) -> Boxes:
                 continue
             placed.add(feature)
             with located(where := f"{path}, feature {layer.ids[feature]}"):
-                name, hard = label[feature], flag[feature]
                 if shapely.get_dimensions(shape) < 2:
                     rows.skipped.append(f"{where} ({shape.geom_type})")
                     continue
-                name = "" if name is None or name != name else name
-                rows.add(
-                    where,
-                    scene,
-                    name,
-                    shapely.get_coordinates(shape),
-                    hard == hard and hard and int(hard),
-                    score[feature],
-                )
+                name = label[feature] if label[feature] == label[feature] else None  # NaN is empty
+                outline = shapely.get_coordinates(shape)
+                rows.add(where, scene, name, outline, flag[feature], score[feature])
     if len(placed) < len(layer.shapes):
         log.warning(
             "%s: %d of %d shapes lie off the imagery",

@@ -41,12 +41,10 @@ def _same_objects(boxes: Boxes, windows: Floats, cut: Mask) -> tuple[Ints, Ints]
 def _mend_seams(boxes: Boxes, windows: Floats, cut: Mask) -> Boxes:
     """Let a whole box replace its cut pieces, and join the pieces of an object that no tile holds."""
     i, j = _same_objects(boxes, windows, cut)
-    score, corners, alive, whole = (
-        boxes.score.copy(),
-        boxes.corners.copy(),
-        np.ones(len(boxes), bool),
-        ~cut[j],
-    )
+    score = boxes.score.copy()
+    corners = boxes.corners.copy()
+    alive = np.ones(len(boxes), bool)
+    whole = ~cut[j]
     np.maximum.at(score, j[whole], boxes.score[i[whole]])
     alive[i[whole]] = False
     joinable = alive[i] & alive[j] & cut[j] & (2 * boxes.score[i] >= boxes.score[j])

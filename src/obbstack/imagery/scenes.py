@@ -34,6 +34,11 @@ class Scene:
     area: str | None = None  # WKT, in pixels, of the only part that is used
     part_of: str | None = None  # the image's own scene name, where splits share the image
 
+    @property
+    def has_image(self) -> bool:
+        """A run of imported members may have none."""
+        return bool(self.path.suffix)
+
 
 @contextmanager
 def _as_displayed(dataset: Any) -> Iterator[Any]:

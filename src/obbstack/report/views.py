@@ -11,7 +11,7 @@ from PIL import Image
 from rasterio.windows import Window
 
 from obbstack.arrays import Floats
-from obbstack.evaluation.diagnosis import BACKGROUND, KINDS, Diagnosis
+from obbstack.evaluation.diagnosis import BACKGROUND, KINDS, NO_ERROR, Diagnosis
 from obbstack.geometry.neighbours import overlapping_pairs
 from obbstack.imagery.radiometry import read_rgb
 from obbstack.imagery.scenes import Scene, open_scene
@@ -50,11 +50,9 @@ def _view(
     caption: str,
     note: str = "",
 ) -> View:
-    name, size, image = (
-        next(iter(layers.values())).scenes[scene],
-        np.full(2, round(min(side, WIDEST))),
-        None,
-    )
+    name = next(iter(layers.values())).scenes[scene]
+    size = np.full(2, round(min(side, WIDEST)))
+    image = None
     corner = (centre - size / 2).round().astype(int)
     if name in imagery.scenes:
         with open_scene(imagery.scenes[name].path) as dataset:
@@ -103,12 +101,10 @@ def worst_errors(
     imagery: Imagery,
 ) -> dict[str, list[View]]:
     """Crop the surest false alarms and the largest misses, and flag those that the labels may have caused."""
-    false = np.flatnonzero(found.kind >= 0)
+    false = np.flatnonzero(found.kind != NO_ERROR)
     false = false[np.argsort(-found.boxes.score[false], kind="stable")][:CROPS]
-    alarms, missed = (
-        found.boxes.take(false),
-        found.labels.take(found.unfound(found.hit & found.sure)),
-    )
+    alarms = found.boxes.take(false)
+    missed = found.labels.take(found.unfound(found.hit & found.sure))
     missed = missed.take(np.argsort(-np.ptp(missed.corners, axis=1).prod(1), kind="stable")[:CROPS])
     unanimous = (_support(alarms, sure, 0.5) == len(sure)) & (found.kind[false] == BACKGROUND)
     unseen = _support(missed, members, 0.1) == 0

@@ -112,12 +112,10 @@ def train(
     )
     if long:
         log.info("compiling, which takes a few minutes unless an earlier job has done it")
-    result, progress, losses, failures = (
-        cast(Model, trainer.average),
-        Progress("step", total, first),
-        [],
-        0,
-    )
+    result = cast(Model, trainer.average)
+    progress = Progress("step", total, first)
+    losses = []
+    failures = 0
     saved = looked = time.monotonic()
     with _noting_termination() as terminating:
         for done, parts in enumerate(_own_parts(batches, first, device), first + 1):

@@ -46,11 +46,9 @@ class Training:
         train(pair, self.tiles, lesson, self.output.with_name("distil.pt"), device)
 
     def _work(self, device: torch.device) -> None:
-        recipe, started, checkpoint = (
-            self.recipe,
-            time.monotonic(),
-            self.output.with_name(CHECKPOINT),
-        )
+        recipe = self.recipe
+        started = time.monotonic()
+        checkpoint = self.output.with_name(CHECKPOINT)
         torch.manual_seed(recipe.seed)
         detector = build(self.model, self.network, len(self.tiles.classes), self.backbone_weights)
         if self.earlier_weights is not None:

@@ -88,10 +88,8 @@ def upright_classes(objects: NDArray[np.float32], classes: int) -> NDArray[np.bo
 def colour_map(rng: np.random.Generator, strength: str) -> NDArray[np.float64]:
     gain, shift, channels = np.ones(3), 0.0, np.arange(3)
     if strength == "mild":
-        gain, shift = (
-            math.exp(rng.uniform(-0.35, 0.35)) * rng.uniform(0.95, 1.05, 3),
-            rng.uniform(-12, 12),
-        )
+        gain = math.exp(rng.uniform(-0.35, 0.35)) * rng.uniform(0.95, 1.05, 3)
+        shift = rng.uniform(-12, 12)
     elif strength == "strong":
         shifted, scaled, shuffled = rng.random(3) < 0.5
         shift = shifted * rng.uniform(-32, 32)

@@ -10,7 +10,6 @@ from PIL import Image, ImageDraw
 
 from obbstack.errors import some
 from obbstack.files import replacing
-from obbstack.formats import parquet
 from obbstack.geometry.neighbours import overlapping_pairs
 from obbstack.geometry.rectangles import to_corners, to_rectangles
 from obbstack.imagery.ground import find_ground
@@ -20,8 +19,8 @@ from obbstack.report.tables import aligned
 from obbstack.settings import Tiling
 from obbstack.table import Boxes, concatenate
 from obbstack.workflow.digests import FileDigests
+from obbstack.workflow.inventory import labels_of, scenes_of
 from obbstack.workflow.plan import Plan
-from obbstack.workflow.scene_lists import read_scenes
 from obbstack.workflow.splitting import overlapping_groups
 
 SHEET = (4, 3, 384)  # columns, rows, pixels a tile
@@ -30,10 +29,8 @@ Scenes = Mapping[str, Mapping[str, Scene]]
 
 
 def _counts(plan: Plan, labels: Mapping[str, Boxes]) -> str:
-    splits, everything = (
-        plan.data.splits,
-        concatenate(list(labels.values())).recode(classes=plan.data.classes),
-    )
+    splits = plan.data.splits
+    everything = concatenate(list(labels.values())).recode(classes=plan.data.classes)
     sides = to_rectangles(everything.corners)[:, 2:4]
     table = [
         ["", *splits, "length", "width", "longest"],
@@ -62,8 +59,8 @@ def _counts(plan: Plan, labels: Mapping[str, Boxes]) -> str:
 def _label_faults(split: str, labels: Boxes, scenes: Mapping[str, Scene]) -> Iterator[str]:
     rectangles, sizes = to_rectangles(labels.corners), np.full((len(labels.scenes), 2), np.inf)
     for k in np.unique(labels.scene):
-        if (path := scenes[labels.scenes[k]].path).suffix:
-            with open_scene(path) as dataset:
+        if (scene := scenes[labels.scenes[k]]).has_image:
+            with open_scene(scene.path) as dataset:
                 sizes[k] = dataset.width, dataset.height
     i, j, _ = overlapping_pairs(labels.corners, labels.group, labels.corners, labels.group, 0.9)
     faults = {
@@ -87,7 +84,7 @@ def _shared_ground(scenes: Scenes, digests: FileDigests) -> Iterator[str]:
         (split, name, s.path)
         for split, each in scenes.items()
         for name, s in each.items()
-        if s.path.suffix and not s.part_of
+        if s.has_image and not s.part_of
     ]
     if not whole:
         return
@@ -126,10 +123,8 @@ def _sheet(plan: Plan, scenes: Mapping[str, Scene], labels: Boxes, path: Path) -
     )
     sheet = Image.new("RGB", (columns * side, rows * side))
     for slot, (name, entry, pixels) in enumerate(islice(tiles, columns * rows)):
-        zoom, objects = (
-            (side - 4) / max(pixels.shape[:2]),
-            entry["objects"].reshape(-1, 6).astype(np.float64),
-        )
+        zoom = (side - 4) / max(pixels.shape[:2])
+        objects = entry["objects"].reshape(-1, 6).astype(np.float64)
         tile = Image.fromarray(pixels).resize(
             (max(1, round(pixels.shape[1] * zoom)), max(1, round(pixels.shape[0] * zoom)))
         )
@@ -146,12 +141,9 @@ def _sheet(plan: Plan, scenes: Mapping[str, Scene], labels: Boxes, path: Path) -
 
 def check(plan: Plan, digests: FileDigests, sheet: Path) -> str:
     data = plan.data
-    scenes = {
-        split: read_scenes(data.folder / f"{split}.json", each.root)
-        for split, each in data.splits.items()
-    }
+    scenes = {split: scenes_of(data, split) for split in data.splits}
     labels = {
-        split: parquet.load(data.folder / f"{split}.parquet").recode(classes=data.classes)
+        split: labels_of(data, split).recode(classes=data.classes)
         for split, each in data.splits.items()
         if each.labels_digest
     }

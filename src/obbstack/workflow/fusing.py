@@ -46,11 +46,9 @@ def fit_or_fall_back(labels: Boxes, members: dict[str, Boxes], settings: Ensembl
 
 def fused_rows(plan: Plan, files: Any) -> dict[str, Boxes]:
     """Return the test detections of the baselines and of the run's ensemble."""
-    labels, val, test = (
-        load_labels(files.val_labels, plan.data.classes),
-        load_members(files.val),
-        load_members(files.test),
-    )
+    labels = load_labels(files.val_labels, plan.data.classes)
+    val = load_members(files.val)
+    test = load_members(files.test)
     models = {
         name: fit_or_fall_back(labels, val, Ensemble.model_validate({"method": name}))
         for name in plan.baselines

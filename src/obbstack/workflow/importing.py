@@ -5,14 +5,14 @@ from obbstack.errors import InputError, some
 from obbstack.formats.members import coverage, read_member, reconcile, with_lists
 from obbstack.progress import log
 from obbstack.table import Boxes
-from obbstack.workflow.inventory import reading_options
-from obbstack.workflow.scene_lists import image_paths, read_scenes
+from obbstack.workflow.inventory import reading_options, scenes_of
+from obbstack.workflow.scene_lists import image_paths
 from obbstack.workflow.splitting import restricted
 from obbstack.workflow.survey import Survey
 
 
 def import_member(name: str, member: Imported, split: str, data: Survey) -> Boxes:
-    scenes = read_scenes(data.folder / f"{split}.json", data.splits[split].root)
+    scenes = scenes_of(data, split)
     sources = [scene.part_of or own for own, scene in scenes.items()]
     boxes = read_member(
         member.detections[split], reading_options(member, image_paths(scenes)), data.classes

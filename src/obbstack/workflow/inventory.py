@@ -16,7 +16,7 @@ from obbstack.benchmarks import SPLITS, check_counts
 from obbstack.config import Dataset, Reading, SettingError
 from obbstack.errors import InputError, some, suggest
 from obbstack.files import read_json, write_text
-from obbstack.formats import yolo
+from obbstack.formats import parquet, yolo
 from obbstack.formats.options import Options
 from obbstack.formats.reading import DATA_FILE, read
 from obbstack.formats.sources import find_images, read_scene_list
@@ -31,7 +31,7 @@ from obbstack.progress import Progress, log
 from obbstack.settings import Radiometry
 from obbstack.table import Boxes, concatenate
 from obbstack.workflow.digests import digest
-from obbstack.workflow.scene_lists import write_scenes
+from obbstack.workflow.scene_lists import read_scenes, write_scenes
 from obbstack.workflow.splitting import Splits, make_splits, restricted
 from obbstack.workflow.survey import SplitSurvey, Survey, mosaic_sources
 
@@ -46,10 +46,8 @@ class Sources:
     """The images and labels of each split, or of `all` where the config does not tell them apart."""
 
     def __init__(self, dataset: Dataset) -> None:
-        self.dataset, self.folders = (
-            dataset,
-            {str(key): list(paths) for key, paths in dataset.images.items()},
-        )
+        self.dataset = dataset
+        self.folders = {str(key): list(paths) for key, paths in dataset.images.items()}
         first = next(iter(dataset.labels.values()))[0]
         if not self.folders and first.suffix.lower() in DATA_FILE:
             self.folders = yolo.data_folders(first)
@@ -232,6 +230,14 @@ def _split_labels(
     # Only the classes in use, or a new class in test would change what train is fingerprinted by.
     labels = labels.recode(classes=sorted(labels.classes[k] for k in np.unique(labels.label)))
     return replace(labels.take(np.argsort(labels.scene, kind="stable")), listed=True)
+
+
+def scenes_of(data: Survey, split: str) -> dict[str, Scene]:
+    return read_scenes(data.folder / f"{split}.json", data.splits[split].root)
+
+
+def labels_of(data: Survey, split: str) -> Boxes:
+    return parquet.load(data.folder / f"{split}.parquet")
 
 
 def take_inventory(

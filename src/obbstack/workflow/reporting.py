@@ -11,8 +11,8 @@ from obbstack.formats import parquet
 from obbstack.report.page import write_report
 from obbstack.report.views import Imagery
 from obbstack.workflow.fusing import load_labels, load_members, load_model
+from obbstack.workflow.inventory import scenes_of
 from obbstack.workflow.plan import Plan
-from obbstack.workflow.scene_lists import read_scenes
 
 
 def _stages(plan: Plan) -> list[list[str]]:
@@ -42,9 +42,9 @@ def report_run(plan: Plan, files: Any, page: Path) -> None:
             "ensemble, on its fitting scenes",
             jobs.fuse(members, load_model(files.model), tiles="keep"),
         )
-    scenes = read_scenes(plan.data.folder / f"{split}.json", plan.data.splits[split].root)
+    scenes = scenes_of(plan.data, split)
     imagery = Imagery(
-        {name: scene for name, scene in scenes.items() if scene.path.suffix},
+        {name: scene for name, scene in scenes.items() if scene.has_image},
         plan.data.radiometry,
     )
     training = {

@@ -22,10 +22,8 @@ def score_run(plan: Plan, files: Any) -> dict[str, Any]:
         labels, split = load_labels(files.test_labels, plan.data.classes), "test"
         result = tabulate(labels, load_members(files.test), fused_rows(plan, files), model.method)
         pool = make_pool(val, val_labels.scenes, val_labels.classes)
-        result.analyses, result.warnings = (
-            analyse(pool, val_labels),
-            leak_warnings(member_scores(pool, val_labels)),
-        )
+        result.analyses = analyse(pool, val_labels)
+        result.warnings = leak_warnings(member_scores(pool, val_labels))
         result.method = "wbf" if model.method == "member" else model.method
         result.without = losses_without(pool, val_labels, result.method)
     else:

@@ -23,7 +23,5 @@ def read_scenes(file: Path, root: Path) -> dict[str, Scene]:
 
 
 def image_paths(scenes: Mapping[str, Scene]) -> dict[str, Path]:
-    """The scenes' images under their own names; a run of imported members may have none."""
-    return {
-        scene.part_of or name: scene.path for name, scene in scenes.items() if scene.path.suffix
-    }
+    """The scenes' images under their own names."""
+    return {scene.part_of or name: scene.path for name, scene in scenes.items() if scene.has_image}

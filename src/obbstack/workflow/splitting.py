@@ -156,10 +156,8 @@ def make_splits(
     labels: Boxes, missing: Sequence[str], seed: int,
 ) -> Splits:  # fmt: skip
     """Divide scenes into train and the ``missing`` splits."""
-    parts, shares = (
-        ["train", *missing],
-        np.array([1 - HELD_OUT * len(missing), *[HELD_OUT] * len(missing)]),
-    )
+    parts = ["train", *missing]
+    shares = np.array([1 - HELD_OUT * len(missing), *[HELD_OUT] * len(missing)])
     grounds, labels = [find_ground(scene.path) for scene in scenes.values()], labels.recode(scenes)
     if not len(labels):
         raise InputError("the training scenes hold no labels")
@@ -194,10 +192,7 @@ def restricted(boxes: Boxes, scenes: Mapping[str, Scene], keep_cut: bool = False
                 shapely.intersection(shapes, shapely.from_wkt(area))
             ) / np.maximum(shapely.area(shapes), 1e-12)
             if keep_cut:
-                held = replace(
-                    held,
-                    columns={**held.columns, "difficult": held.difficult | (inside < MIN_INSIDE)},
-                )
+                held = held.with_columns(difficult=held.difficult | (inside < MIN_INSIDE))
             held = held.take(inside > 0 if keep_cut else inside >= 0.5)
         parts.append(held)
     return concatenate(parts).recode(boxes.scenes, boxes.classes)

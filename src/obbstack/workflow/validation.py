@@ -4,12 +4,11 @@ from dataclasses import dataclass, replace
 
 from obbstack.detectors.base import Detector
 from obbstack.evaluation.precision import evaluate
-from obbstack.formats import parquet
 from obbstack.settings import Inference, Merging, Tiling
 from obbstack.table import concatenate
 from obbstack.training.detection import Member
+from obbstack.workflow.inventory import labels_of, scenes_of
 from obbstack.workflow.plan import TrainedPlan
-from obbstack.workflow.scene_lists import read_scenes
 from obbstack.workflow.survey import Survey
 
 PIXELS_TO_SHOW = 8_000_000
@@ -25,10 +24,7 @@ class Validation:
 
     def __call__(self, detector: Detector) -> float:
         member, val = self.member, self.data.splits["val"]
-        scenes, labels = (
-            read_scenes(self.data.folder / "val.json", val.root),
-            parquet.load(self.data.folder / "val.parquet"),
-        )
+        scenes, labels = scenes_of(self.data, "val"), labels_of(self.data, "val")
         if not member.settings["patience"]:
             names = [
                 labels.scenes[k] for k in sorted(set(labels.scene[~labels.difficult].tolist()))

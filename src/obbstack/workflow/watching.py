@@ -33,11 +33,9 @@ class Watcher:
                 changed = log.stat().st_mtime_ns
                 if self.stale.get(log) == changed:
                     continue
-                self.stale[log], text, seen = (
-                    changed,
-                    log.read_text("utf-8", "replace"),
-                    self.seen.get(log, ""),
-                )
+                self.stale[log] = changed
+                text = log.read_text("utf-8", "replace")
+                seen = self.seen.get(log, "")
                 self.seen[log] = text = text[: text.rfind("\n") + 1]
                 lines = text.removeprefix(seen).splitlines()
                 self.latest[log] = lines[-1] if lines else self.latest.get(log, STARTED)
@@ -88,6 +86,6 @@ class Watcher:
                     )
         while process.returncode is None:
             ended()
-            for line in self.poll() if show else self.poll()[:0]:
-                print(line, file=sys.stderr, flush=True)
+            if (news := self.poll()) and show:
+                print(*news, sep="\n", file=sys.stderr, flush=True)
         self.poll()
