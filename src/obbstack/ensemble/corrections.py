@@ -16,6 +16,8 @@ PARTS = ("x", "y", "length", "width", "angle")
 MATCH_IOU = 0.35  # under the evaluator's 0.5, or the worst errors would never be seen
 MOST = 0.5  # no correction is larger, however far a box lies from what was fitted
 PENALTY, CLASS_PENALTY = 40.0, 60.0
+PATCH = 1024  # the side of the ground on which objects of a class are taken to err alike
+ALIKE = 0.4  # the share of their errors that they have in common
 
 
 @compiled
@@ -60,6 +62,13 @@ def examples(
     return rows, rectangles_of(labels.corners[best[rows]])
 
 
+def _say(rectangles: Floats, group: Ints) -> Floats:
+    """Weigh examples so that a row of tanks, labelled at one sitting, is not fifty witnesses."""
+    patch = np.column_stack([group, rectangles[:, :2] // PATCH])
+    _, own, count = np.unique(patch, axis=0, return_inverse=True, return_counts=True)
+    return 1 / (1 + ALIKE * (count[own] - 1))
+
+
 def _features(
     rectangles: Floats, confidence: Floats, extra: Mapping[str, Features]
 ) -> dict[str, Features]:
@@ -92,12 +101,20 @@ def fit_correction(
         part: {name: x[rows] for name, x in named.items()} for part, named in (extra or {}).items()
     }
     features, model = _features(rectangles[rows], boxes.score[rows], chosen), {}
+    say = _say(wanted, boxes.group[rows])
     for part, error in zip(PARTS, residuals(rectangles[rows], wanted), strict=True):
         scale = 2.5 * float(np.median(np.abs(error))) + 1e-3 if len(error) else 1.0
         penalty = dict.fromkeys(features[part], PENALTY) | {"bias": 5.0}
         own = dict.fromkeys(features[part], CLASS_PENALTY) | {"bias": 15.0}
         model[part] = fit_by_class(
-            features[part], error, boxes.label[rows], boxes.classes, robust(scale), penalty, own
+            features[part],
+            error,
+            boxes.label[rows],
+            boxes.classes,
+            robust(scale),
+            penalty,
+            own,
+            say,
         )
     return model
 

@@ -52,8 +52,12 @@ def solve(
     penalty: Floats | float = 0.0,
     offset: Floats | float = 0.0,
     tolerance: float = 1e-5,
+    say: Floats | None = None,
 ) -> Floats:
-    """Minimise a loss of ``weights @ design + offset`` plus a ridge, by Newton's method."""
+    """Minimise a loss of ``weights @ design + offset`` plus a ridge, by Newton's method.
+
+    Each row counts as much as its ``say``, which is 1 by default.
+    """
     weights, ridge = np.zeros(len(design)), np.diag(np.broadcast_to(penalty, len(design)))
     start_from = np.broadcast_to(offset, len(target))
     for _ in range(60):
@@ -62,6 +66,8 @@ def solve(
             rows = slice(start, start + 8192)
             x = design[:, rows]
             slope, curvature = loss(weights @ x + start_from[rows], target[rows])
+            if say is not None:
+                slope, curvature = slope * say[rows], curvature * say[rows]
             gradient += x @ slope
             hessian += (x * curvature) @ x.T
         # Least squares, since duplicated members make the Hessian singular.
@@ -98,16 +104,16 @@ def _fit_named(
     loss: Loss,
     penalty: Mapping[str, float],
     offset: Floats | float,
+    say: Floats | None,
+    spreads: Mapping[str, float],
 ) -> dict[str, float]:
     """Fit on standardised features; return weights for the raw ones. Penalties count as rows."""
     design = np.stack([*features.values(), np.ones(len(target))], dtype=np.float64)
-    mean, spread = design[:-1].mean(1), design[:-1].std(1)
+    mean, spread = design[:-1].mean(1), np.array([spreads[name] for name in features])
     spread = np.where(spread > 1e-6, spread, np.inf)
     design[:-1] = (design[:-1] - mean[:, None]) / spread[:, None]
     ridge = np.array([penalty[name] for name in (*features, "bias")])
-    weights = solve(
-        design, target, loss, ridge, offset, tolerance=1e-3 * float(np.std(target) + 1e-3)
-    )
+    weights = solve(design, target, loss, ridge, offset, 1e-3 * float(np.std(target) + 1e-3), say)
     raw = weights[:-1] / spread
     return dict(
         zip((*features, "bias"), [*raw.tolist(), float(weights[-1] - raw @ mean)], strict=True)
@@ -130,6 +136,7 @@ def fit_by_class(
     loss: Loss,
     penalty: Mapping[str, float],
     class_penalty: Mapping[str, float],
+    say: Floats | None = None,
 ) -> dict[str, Any]:
     """Fit weights that all classes share, then each class's departure in ``class_penalty``'s features.
 
@@ -138,13 +145,18 @@ def fit_by_class(
     if not len(target):
         return {"shared": {"bias": 0.0}, "by_class": {}, "ranges": {}}
     ranges = {name: [float(x.min()), float(x.max())] for name, x in features.items()}
-    shared, by_class = _fit_named(features, target, loss, penalty, 0.0), {}
+    # By its own spread, a class of a few like objects would get slopes that are wild for the next.
+    spreads = {name: float(x.std()) for name, x in features.items()}
+    shared, by_class = _fit_named(features, target, loss, penalty, 0.0, say, spreads), {}
     offset = _predict(shared, features, slice(None))
     present = np.flatnonzero(np.bincount(label)).tolist()
     for k in present if len(present) > 1 else ():
         rows = np.flatnonzero(label == k)
         own = {name: features[name][rows] for name in class_penalty if name != "bias"}
-        by_class[classes[k]] = _fit_named(own, target[rows], loss, class_penalty, offset[rows])
+        says = None if say is None else say[rows]
+        by_class[classes[k]] = _fit_named(
+            own, target[rows], loss, class_penalty, offset[rows], says, spreads
+        )
     return {"shared": shared, "by_class": by_class, "ranges": ranges}
 
 
