@@ -19,7 +19,7 @@ from support import (
 
 import obbstack
 from obbstack import InputError, jobs
-from obbstack.ensemble import batching
+from obbstack.ensemble import batching, folds
 from obbstack.ensemble.alignment import aligned, measure_alignment
 from obbstack.ensemble.analyses import analyse
 from obbstack.ensemble.corrections import corrected, fit_correction, rectangles_of
@@ -276,6 +276,13 @@ def test_the_default_is_no_worse_than_the_best_member(trouble, seed):
     if trouble == "copies":
         val, test = (dict.fromkeys(("good", "x", "y"), members["good"]) for members in (val, test))
     assert ap(truth, jobs.fuse(test, jobs.fit(labels, val))) > ap(truth, test["good"]) - 0.015
+
+
+def test_folds_side_by_side_give_the_same_model(monkeypatch):
+    labels, members = world(0)
+    alone = jobs.fit(labels, members)
+    monkeypatch.setattr(folds, "_threads", lambda _: 5)
+    assert jobs.fit(labels, members) == alone
 
 
 def test_auto_says_when_one_member_alone_is_best_and_when_there_is_too_little():

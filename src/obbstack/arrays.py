@@ -1,4 +1,4 @@
-"""Array types, and the decorator of compiled loops."""
+"""Array types, the decorator of compiled loops, and the cores that may run them."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
+CORES: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 

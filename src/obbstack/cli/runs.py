@@ -1,6 +1,5 @@
 """The commands that make and use run directories: demo, run, clean and predict."""
 
-import os
 import shutil
 from argparse import Namespace
 from pathlib import Path
@@ -62,6 +61,7 @@ def clean(args: Namespace) -> None:
 
 
 def predict(args: Namespace) -> None:
+    from obbstack.arrays import CORES
     from obbstack.formats.options import Options
     from obbstack.formats.sources import find_images
     from obbstack.formats.writing import MAP_DRIVERS, output_format, spare, write
@@ -76,10 +76,7 @@ def predict(args: Namespace) -> None:
     from obbstack.training.devices import claim_devices
 
     resume = args.out.with_name(f".{args.out.name}.scenes")
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    with claim_devices(args.device, cores) as (device,):
+    with claim_devices(args.device, CORES) as (device,):
         boxes = Bundle(args.run, device).predict(
             images, (args.keep or ("sure" if for_map else "all")) == "all", resume
         )

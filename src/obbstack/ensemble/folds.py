@@ -1,17 +1,19 @@
 """Dividing labelled scenes for cross-validation, and thinning very large sets."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 
-from obbstack.arrays import Floats, Ints
+from obbstack.arrays import CORES, Floats, Ints
 from obbstack.ensemble.pool import Pool
 from obbstack.table import Boxes, concatenate
 
 FOLDS = 5
 FEWEST_SCENES = 10  # with fewer, blocks of a scene stand in for scenes
 FEWEST_LABELS_IN_BLOCK = 8
+BOXES_FOR_THREADS = (20_000, 800_000)
 
 
 def _in_blocks(pool: Pool, labels: Boxes, blocks: Floats) -> tuple[Pool, Boxes]:
@@ -70,18 +72,26 @@ def assign_folds(labels: Boxes, seed: int = 0) -> Ints:
     rng, count = np.random.default_rng(seed), len(labels.scenes)
     order = np.lexsort((rng.random(count), -np.bincount(labels.scene, minlength=count)))
     fold = np.empty(count, np.int64)
-    fold[order] = rng.permuted(np.tile(np.arange(FOLDS), (count // FOLDS + 1, 1)), axis=1).ravel()[
-        :count
-    ]
+    rounds = rng.permuted(np.tile(np.arange(FOLDS), (count // FOLDS + 1, 1)), axis=1)
+    fold[order] = rounds.ravel()[:count]
     return fold
+
+
+def _threads(boxes: int) -> int:
+    """Few boxes would only queue for the interpreter's lock, and very many fill the memory."""
+    least, most = BOXES_FOR_THREADS
+    return 1 if boxes < least else max(1, min(CORES, most // boxes))
 
 
 def out_of_fold(
     pool: Pool, labels: Boxes, fold: Ints, learn: Callable[[Pool, Boxes], Callable[[Pool], Boxes]]
 ) -> Boxes:
     """Fuse each fold's scenes with what ``learn`` makes of the other folds."""
-    parts = []
-    for k in np.unique(fold):
+
+    def fused(k: int) -> Boxes:
         held = fold[pool.boxes.scene] == k
-        parts.append(learn(pool.take(~held), labels.take(fold[labels.scene] != k))(pool.take(held)))
+        return learn(pool.take(~held), labels.take(fold[labels.scene] != k))(pool.take(held))
+
+    with ThreadPoolExecutor(_threads(len(pool.boxes))) as threads:
+        parts = list(threads.map(fused, np.unique(fold)))
     return concatenate(parts).recode(labels.scenes, labels.classes)

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import shapely
 
+from obbstack.arrays import CORES
 from obbstack.benchmarks import SPLITS, check_counts
 from obbstack.config import Dataset, Reading, SettingError
 from obbstack.errors import InputError, some, suggest
@@ -167,7 +168,7 @@ def _verified(
     known = read_json(memo) if memo.exists() else {}
     fresh = [path for path in paths if contents[path] not in known]
     progress = Progress("images checked", len(fresh))
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+    with ThreadPoolExecutor(min(8, CORES)) as pool:
         try:
             for done, (path, layout) in enumerate(
                 zip(fresh, pool.map(verify, fresh), strict=True), 1
