@@ -8,6 +8,7 @@ from obbstack.detectors.boxes import upright_iou
 from obbstack.detectors.lookup import uses_triton
 
 ROUNDS = 6
+STRIP = 128  # columns of IoUs that stay in a CPU's cache
 
 
 @torch.library.custom_op("obbstack::unbeaten", mutates_args=())
@@ -24,10 +25,16 @@ unbeaten.register_fake(lambda boxes, _: boxes.new_empty(boxes.shape[:2], dtype=t
 
 
 def _by_matrix(boxes: Tensor, max_iou: float) -> Tensor:
-    beats = (upright_iou(boxes[:, :, None], boxes[:, None]) > max_iou).triu(1).to(boxes.dtype)
-    alive = torch.ones_like(beats[:, :1])
-    for _ in range(ROUNDS):
-        alive = (alive @ beats == 0).to(beats.dtype)
+    """Only an earlier box can beat a later one, so the matrix is a triangle, built in strips."""
+    strips = []
+    for first in range(0, boxes.shape[1], STRIP):
+        earlier, own = boxes[:, : first + STRIP, None], boxes[:, None, first : first + STRIP]
+        strips.append((upright_iou(earlier, own) > max_iou).triu(1 - first).to(boxes.dtype))
+    alive = torch.ones_like(boxes[:, None, :, 0])
+    with torch.autocast(boxes.device.type, enabled=False):  # it would copy the strips every round
+        for _ in range(ROUNDS):
+            beaten = torch.cat([alive[..., : strip.shape[1]] @ strip for strip in strips], -1)
+            alive = (beaten == 0).to(boxes.dtype)
     return alive[:, 0].bool()
 
 

@@ -81,7 +81,11 @@ def _own_parts(batches: Batches, first_step: int, device: torch.device) -> Itera
 
 def _status(history: History, epoch: int, epochs: int) -> str:
     loss = [f"loss {row['loss']:.3f}" for row in history[-1:]]
-    scores = [f"val AP50 {100 * row['val_ap50']:.1f}" for row in history if "val_ap50" in row]
+    scores = [
+        f"val AP50 {100 * row['val_ap50']:.1f} after epoch {row['epoch']}"  # maybe long ago
+        for row in history
+        if "val_ap50" in row
+    ]
     return ", ".join([f"epoch {epoch}/{epochs}", *loss, *scores[-1:]])
 
 
