@@ -11,6 +11,7 @@ from runs import REPOSITORY, Project
 from support import table
 
 from obbstack import InputError
+from obbstack.benchmarks import locate
 from obbstack.config import Trained
 from obbstack.config_file import load_config
 from obbstack.demo import draw_scene
@@ -208,3 +209,17 @@ def test_paper_configs_run_to_their_tables_and_share_their_trainings(family, tmp
         project.config["paper"] = {"scores": "scores.yaml"}
         project.run()
         assert table_of(project)["rh"] == {"AP50, paper": "72.32", "AP50, ours": "71.88"}
+
+
+def test_dota_labels_may_be_unpacked_flat_but_upright_ones_are_never_taken(tmp_path):
+    for split in ("train", "val", "test"):
+        (tmp_path / split / "images").mkdir(parents=True)
+        (tmp_path / split / "labelTxt-v1.0/Task2_gt").mkdir(parents=True)
+        (tmp_path / split / "labelTxt-v1.0/Task2_gt/P0.txt").touch()
+    with pytest.raises(InputError, match="found nothing like train/labelTxt, which"):
+        locate("dota-1.0", tmp_path)
+    for split in ("train", "val"):
+        (tmp_path / split / "labelTxt-v1.0/Task2_gt/P0.txt").rename(
+            tmp_path / split / "labelTxt-v1.0/P0.txt"
+        )
+    assert locate("dota-1.0", tmp_path)["labels"]["val"] == [tmp_path / "val/labelTxt-v1.0"]

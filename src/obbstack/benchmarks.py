@@ -20,26 +20,17 @@ class Benchmark(NamedTuple):
     settings: Mapping[str, Any] = {}
 
 
-_DOTA_IMAGES = r"SPLIT/images"
-_DOTA_1 = (1411, 458, 937)
+def _dota(version: str, scenes: tuple[int, int, int], **settings: Any) -> Benchmark:
+    images = "SPLIT(-dev)?/images" if version == "2.0" else "SPLIT/images"
+    v = re.escape(f"-v{version}")
+    labels = f"SPLIT/(labelTxt{v}/)?(labelTxt|labelTxt{v}|DOTA{v}_SPLIT)"
+    return Benchmark(scenes, images, labels, None, settings)
+
+
 BENCHMARKS = {
-    "dota-1.0": Benchmark(
-        _DOTA_1, _DOTA_IMAGES, r"SPLIT/(labelTxt-v1\.0/)?labelTxt", None, {"classes": DOTA}
-    ),
-    "dota-1.5": Benchmark(
-        _DOTA_1,
-        _DOTA_IMAGES,
-        r"SPLIT/(labelTxt-v1\.5/)?(DOTA-v1\.5_SPLIT|labelTxt)",
-        None,
-        {"classes": DOTA_2[:16], "count_difficult": True},
-    ),
-    "dota-2.0": Benchmark(
-        (1830, 593, 2792),
-        r"SPLIT(-dev)?/images",
-        r"SPLIT/(labelTxt-v2\.0/)?(DOTA-v2\.0_SPLIT|labelTxt)",
-        None,
-        {"classes": DOTA_2},
-    ),
+    "dota-1.0": _dota("1.0", (1411, 458, 937), classes=DOTA),
+    "dota-1.5": _dota("1.5", (1411, 458, 937), classes=DOTA_2[:16], count_difficult=True),
+    "dota-2.0": _dota("2.0", (1830, 593, 2792), classes=DOTA_2),
     "hrsc2016": Benchmark(
         (436, 181, 444),
         r"FullDataSet/AllImages",
@@ -63,14 +54,23 @@ BENCHMARKS = {
 SPLITS = ("train", "val", "test")
 
 
+def _only_wraps(folder: Path) -> bool:
+    """`labelTxt-v1.0` holds archives of rotated and of upright labels, unless one was unpacked flat."""
+    return folder.name.lower().startswith("labeltxt-v") and not any(folder.glob("P*.txt"))
+
+
+def _example(pattern: str) -> str:
+    """Return the plainest path that a pattern matches."""
+    return re.sub(r"\([^)]*\)\?|\|[^)]*\)|[(\\]", "", pattern)
+
+
 def _entries(root: Path) -> list[str]:
     """List folders and split lists, without entering the folders that hold thousands of files."""
     found = []
     for folder, folders, files in os.walk(root, followlinks=True):
-        found += [
-            os.path.relpath(f"{folder}/{name}", root)
-            for name in (*folders, *(f for f in files if f[:-4] in SPLITS))
-        ]
+        names = [name for name in folders if not _only_wraps(Path(folder, name))]
+        names += [name for name in files if name[:-4] in SPLITS]
+        found += [os.path.relpath(f"{folder}/{name}", root) for name in names]
         folders[:] = [
             name
             for name in folders
@@ -85,14 +85,13 @@ def locate(name: str, root: Path) -> dict[str, Any]:
 
     def find(pattern: str, split: str = "") -> list[Path]:
         pattern = pattern.replace("SPLIT", split)
-        if not (
-            paths := [
-                root / entry
-                for entry in entries
-                if re.fullmatch(f"(.*/)?{pattern}", entry, re.IGNORECASE)
-            ]
-        ):
-            raise InputError(f"{root}: nothing matches {pattern}, which a download of {name} has")
+        wanted = re.compile(f"(.*/)?{pattern}", re.IGNORECASE)
+        paths = [root / entry for entry in entries if wanted.fullmatch(entry)]
+        if not paths:
+            raise InputError(
+                f"{root}: found nothing like {_example(pattern)}, which a download of {name} has. "
+                "Unpack its archives, or give `images` and `labels` in place of `root`."
+            )
         return paths
 
     if benchmark.lists:
@@ -124,12 +123,9 @@ def check_counts(name: str, counts: Mapping[str, int]) -> None:
     """A missing part of a download would otherwise show only as a poor score from the server."""
     for split, official in zip(SPLITS, BENCHMARKS[name].scenes, strict=True):
         # HRSC2016's test list names more images than its paper counts.
-        if counts.get(split, official) != official and (name, split, counts[split]) != (
-            "hrsc2016",
-            "test",
-            453,
-        ):
+        found = counts.get(split, official)
+        if found != official and (name, split, found) != ("hrsc2016", "test", 453):
             raise InputError(
-                f"{name} has {official} {split} scenes, but {counts[split]} were found. "
+                f"{name} has {official} {split} scenes, but {found} were found. "
                 "Complete the download, or set `dataset.partial: true` to go on with these."
             )
