@@ -247,6 +247,24 @@ def test_two_stage_models_learn_as_many_parameters_as_published(model, millions)
         assert round(sum(learned) / 1e6, 1) == millions
 
 
+def test_the_swin_member_is_swin_t_under_oriented_rcnns_head():
+    """No count is published for the pairing, only for Swin-T as a classifier."""
+    with torch.device("meta"):
+        swin, resnet = (
+            detector("oriented_rcnn", "paper", 15, **b) for b in ({"backbone": "swin"}, {})
+        )
+
+    def count(module):
+        return sum(p.numel() for p in module.parameters())
+
+    classifier = 2 * 768 + 769 * 1000  # with its norm
+    assert count(swin.backbone.body) + classifier == 28_288_354
+    assert (count(swin.proposer), count(swin.heads)) == (
+        count(resnet.proposer),
+        count(resnet.heads),
+    )
+
+
 def test_redet_has_its_published_size_of_121_megabytes():
     with torch.device("meta"):
         assert (

@@ -20,6 +20,10 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"Choose from: {some(by_lower.values(), 20)}."
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def some(names: Iterable[str], most: int = 5) -> str:
     """List the first few names and count the rest."""
     listed = list(names)

@@ -10,7 +10,7 @@ from typing import Any
 
 from obbstack import jobs
 from obbstack.ensemble.model import Model
-from obbstack.errors import InputError, suggest
+from obbstack.errors import InputError, counted, suggest
 from obbstack.files import read_json, read_text, write_json
 from obbstack.formats.members import in_scene_terms, read_member, with_lists
 from obbstack.formats.options import Options
@@ -123,9 +123,8 @@ class Inputs:
 
     def write(self, boxes: Boxes) -> None:
         write(boxes, self.args.out, replace(self.options, format=self.args.format), self.scenes)
-        log.info(
-            "wrote %s boxes in %d scenes to %s", f"{len(boxes):,}", len(boxes.scenes), self.args.out
-        )
+        scenes = counted(len(boxes.scenes), "scene")
+        log.info("wrote %s boxes in %s to %s", f"{len(boxes):,}", scenes, self.args.out)
 
 
 def evaluate(args: Namespace) -> None:

@@ -4,7 +4,7 @@ import shutil
 from argparse import Namespace
 from pathlib import Path
 
-from obbstack.errors import InputError
+from obbstack.errors import InputError, counted
 from obbstack.files import read_json
 from obbstack.progress import log
 from obbstack.workflow import ROOT
@@ -82,4 +82,6 @@ def predict(args: Namespace) -> None:
         )
     write(boxes, args.out, Options(format=args.format, images=images), list(images))
     shutil.rmtree(resume)
-    log.info("wrote %s boxes in %d scenes to %s", f"{len(boxes):,}", len(images), args.out)
+    log.info(
+        "wrote %s boxes in %s to %s", f"{len(boxes):,}", counted(len(images), "scene"), args.out
+    )

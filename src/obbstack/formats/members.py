@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from obbstack.errors import InputError, some, suggest
+from obbstack.errors import InputError, counted, some, suggest
 from obbstack.formats.options import Options
 from obbstack.formats.reading import read
 from obbstack.formats.sources import read_scene_list
@@ -111,7 +111,9 @@ class Coverage:
     other_classes: list[str]
 
     def __str__(self) -> str:
-        text = f"{self.boxes:,} boxes in {self.scenes_with_boxes} of {self.scenes} scenes"
+        text = (
+            f"{self.boxes:,} boxes in {self.scenes_with_boxes} of {counted(self.scenes, 'scene')}"
+        )
         notes = [
             self.score_floor is not None and f"scores from {self.score_floor:.3g}",
             self.never_looked

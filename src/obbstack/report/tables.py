@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from obbstack.errors import some
+from obbstack.errors import counted, some
 from obbstack.names import as_text
 
 TITLES = {"ap50": "AP50", "ap75": "AP75", "ap50_95": "AP50:95"}
@@ -160,7 +160,9 @@ def comparison_text(result: Result, heading: str) -> str:
 
 def run_text(result: Result) -> str:
     choice = (result["selection"] or {}).get("verdict")
-    heading = f"Scored on {result['split']}, {result['scenes']} scenes. {_legend(result)}"
+    heading = (
+        f"Scored on {result['split']}, {counted(result['scenes'], 'scene')}. {_legend(result)}"
+    )
     lines = [
         heading,
         aligned(main_table(result)),
