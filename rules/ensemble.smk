@@ -14,7 +14,7 @@ rule fit_ensemble:
     params:
         plan=plan,
         fingerprint=plan.steps["fit_ensemble"],
-    threads: 5  # one for each fold
+    threads: 1
     resources:
         gpu=0,
         mem_mb=lambda wildcards, attempt: 4_000 * attempt,

@@ -15,7 +15,7 @@ rule evaluate_run:
     params:
         plan=plan,
         fingerprint=plan.steps["evaluate_run"],
-    threads: 5
+    threads: 1
     resources:
         gpu=0,
         mem_mb=lambda wildcards, attempt: 4_000 * attempt,

@@ -211,15 +211,10 @@ def test_paper_configs_run_to_their_tables_and_share_their_trainings(family, tmp
         assert table_of(project)["rh"] == {"AP50, paper": "72.32", "AP50, ours": "71.88"}
 
 
-def test_dota_labels_may_be_unpacked_flat_but_upright_ones_are_never_taken(tmp_path):
+def test_dota_labels_that_could_be_upright_are_refused_in_plain_words(tmp_path):
     for split in ("train", "val", "test"):
         (tmp_path / split / "images").mkdir(parents=True)
         (tmp_path / split / "labelTxt-v1.0/Task2_gt").mkdir(parents=True)
-        (tmp_path / split / "labelTxt-v1.0/Task2_gt/P0.txt").touch()
-    with pytest.raises(InputError, match="found nothing like train/labelTxt, which"):
+        (tmp_path / split / "labelTxt-v1.0/P0.txt").touch()
+    with pytest.raises(InputError, match=r"nothing like train/labelTxt, which .* Unpack each"):
         locate("dota-1.0", tmp_path)
-    for split in ("train", "val"):
-        (tmp_path / split / "labelTxt-v1.0/Task2_gt/P0.txt").rename(
-            tmp_path / split / "labelTxt-v1.0/P0.txt"
-        )
-    assert locate("dota-1.0", tmp_path)["labels"]["val"] == [tmp_path / "val/labelTxt-v1.0"]

@@ -23,7 +23,8 @@ class Benchmark(NamedTuple):
 def _dota(version: str, scenes: tuple[int, int, int], **settings: Any) -> Benchmark:
     images = "SPLIT(-dev)?/images" if version == "2.0" else "SPLIT/images"
     v = re.escape(f"-v{version}")
-    labels = f"SPLIT/(labelTxt{v}/)?(labelTxt|labelTxt{v}|DOTA{v}_SPLIT)"
+    # Files directly in `labelTxt-v1.5` could be from its archive of upright labels.
+    labels = f"SPLIT/(labelTxt{v}/)?(labelTxt|DOTA{v}_SPLIT)"
     return Benchmark(scenes, images, labels, None, settings)
 
 
@@ -54,11 +55,6 @@ BENCHMARKS = {
 SPLITS = ("train", "val", "test")
 
 
-def _only_wraps(folder: Path) -> bool:
-    """`labelTxt-v1.0` holds archives of rotated and of upright labels, unless one was unpacked flat."""
-    return folder.name.lower().startswith("labeltxt-v") and not any(folder.glob("P*.txt"))
-
-
 def _example(pattern: str) -> str:
     """Return the plainest path that a pattern matches."""
     return re.sub(r"\([^)]*\)\?|\|[^)]*\)|[(\\]", "", pattern)
@@ -68,8 +64,7 @@ def _entries(root: Path) -> list[str]:
     """List folders and split lists, without entering the folders that hold thousands of files."""
     found = []
     for folder, folders, files in os.walk(root, followlinks=True):
-        names = [name for name in folders if not _only_wraps(Path(folder, name))]
-        names += [name for name in files if name[:-4] in SPLITS]
+        names = [*folders, *(name for name in files if name[:-4] in SPLITS)]
         found += [os.path.relpath(f"{folder}/{name}", root) for name in names]
         folders[:] = [
             name
@@ -90,7 +85,7 @@ def locate(name: str, root: Path) -> dict[str, Any]:
         if not paths:
             raise InputError(
                 f"{root}: found nothing like {_example(pattern)}, which a download of {name} has. "
-                "Unpack its archives, or give `images` and `labels` in place of `root`."
+                "Unpack each archive into a folder of its name, or give `images` and `labels`."
             )
         return paths
 

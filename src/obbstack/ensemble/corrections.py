@@ -63,7 +63,7 @@ def examples(
 
 
 def _say(rectangles: Floats, group: Ints) -> Floats:
-    """Weigh examples so that a row of tanks, labelled at one sitting, is not fifty witnesses."""
+    """Weigh examples, so that one crowded patch with loose labels cannot outvote many scenes."""
     patch = np.column_stack([group, rectangles[:, :2] // PATCH])
     _, own, count = np.unique(patch, axis=0, return_inverse=True, return_counts=True)
     return 1 / (1 + ALIKE * (count[own] - 1))

@@ -126,9 +126,7 @@ class Batches(Dataset[Batch]):
             raise InputError("no training tile holds an object; check the labels, tile and scales")
         self.usable = np.flatnonzero((counts > 0) | recipe.empty_tiles)
         self.share = np.ones(len(self.usable))
-        if (
-            recipe.crop
-        ):  # it shows only part of a tile, so tiles with more to show are drawn more often
+        if recipe.crop:  # a crop shows only a part, so fuller tiles are drawn more often
             owner = np.repeat(np.arange(len(counts)), counts)
             lengths = np.bincount(owner, tiles.all_objects[:, 2], len(counts))
             self.share = np.sqrt(lengths + 10)[self.usable]
