@@ -92,6 +92,19 @@ def simulated_member(boxes, labels, seed, noise=0.08, grow=1.0, shift=0.0, sharp
     )
 
 
+def world(seed, scenes=40, per_scene=12, **members):
+    boxes, labels = simulated_labels(seed, scenes, per_scene)
+    members = members or {
+        "a": {},
+        "b": {"noise": 0.12, "sharpness": 2},
+        "c": {"grow": 1.15, "shift": 1},
+    }
+    return labels, {
+        name: simulated_member(boxes, labels, 10 * seed + k, **how)
+        for k, (name, how) in enumerate(members.items())
+    }
+
+
 def write_raster(path, pixels, **profile):
     import rasterio
 

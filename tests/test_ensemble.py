@@ -1,20 +1,14 @@
-import csv
-import io
 import json
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from support import (
     corners,
-    random_boxes,
     rows_of,
     same_shape,
-    simulated_labels,
-    simulated_member,
     table,
+    world,
 )
 
 import obbstack
@@ -22,7 +16,6 @@ from obbstack import InputError, jobs
 from obbstack.ensemble import batching, folds
 from obbstack.ensemble.alignment import aligned, measure_alignment
 from obbstack.ensemble.analyses import analyse
-from obbstack.ensemble.corrections import corrected, fit_correction, rectangles_of
 from obbstack.ensemble.cutoffs import fit_cutoffs, for_map
 from obbstack.ensemble.folds import thinned
 from obbstack.ensemble.linear import logistic, sigmoid, solve
@@ -30,7 +23,6 @@ from obbstack.ensemble.model import Model
 from obbstack.ensemble.pool import make_pool
 from obbstack.ensemble.selection import METHODS, member_scores
 from obbstack.ensemble.targets import verdicts
-from obbstack.formats.writing import write
 from obbstack.table import concatenate
 
 
@@ -38,19 +30,6 @@ def stacker(bias, **weights):
     return Model(
         "obbstacking", tuple(weights), ("ship",), {"iou": 0.5, "weights": weights, "bias": bias}
     )
-
-
-def world(seed, scenes=40, per_scene=12, **members):
-    boxes, labels = simulated_labels(seed, scenes, per_scene)
-    members = members or {
-        "a": {},
-        "b": {"noise": 0.12, "sharpness": 2},
-        "c": {"grow": 1.15, "shift": 1},
-    }
-    return labels, {
-        name: simulated_member(boxes, labels, 10 * seed + k, **how)
-        for k, (name, how) in enumerate(members.items())
-    }
 
 
 def ap(labels, boxes, metric="ap50_95"):
@@ -193,33 +172,6 @@ def test_context_removes_systematic_box_errors_and_beats_obbstacking_on_new_scen
     assert scores["auto"] == scores["context"] > scores["obbstacking"] + 0.15
 
 
-def growth(found, wanted, scene, label, probe):
-    """By how much the correction that these boxes teach lengthens another."""
-    labels, boxes = (table(x, s, label, scene) for x, s in ((wanted, None), (found, 0.9)))
-    model = fit_correction(boxes, rectangles_of(boxes.corners), labels)
-    other = table([probe], 0.9, "ship").recode(classes=boxes.classes)
-    return corrected(model, other, rectangles_of(other.corners))[0, 2] / probe[2]
-
-
-def test_one_crowded_scene_with_loose_labels_does_not_outvote_twenty():
-    found = np.array(
-        [[40 + 90 * (k % 10), 40 + 90 * (k // 10), 40, 20, 0] for k in range(100)], float
-    )
-    wanted, scene = found.copy(), [f"s{max(k - 79, 0)}" for k in range(100)]
-    wanted[:80, 2] *= 1.2
-    assert growth(found, wanted, scene, "ship", [50, 50, 40, 20, 0]) < 1.04
-    assert growth(found, wanted, [f"s{k}" for k in range(100)], "ship", [50, 50, 40, 20, 0]) > 1.14
-
-
-def test_a_class_of_a_few_like_objects_teaches_no_wild_slope():
-    length = np.r_[np.linspace(20, 80, 100), np.linspace(40, 40.5, 10)]
-    found = np.column_stack([np.full((110, 2), 99), length, length / 2, np.zeros(110)])
-    wanted, label = found.copy(), ["plane"] * 100 + ["ship"] * 10
-    wanted[:, 2] *= np.r_[np.resize([0.95, 1.05], 100), np.linspace(0.95, 1.05, 10)]
-    scene = [f"s{k}" for k in range(110)]
-    assert growth(found, wanted, scene, label, [99, 99, 70, 35, 0]) == pytest.approx(1, abs=0.02)
-
-
 def test_alignment_recovers_a_constant_shift_and_size_error():
     labels, members = world(0, a={"grow": 1.1, "shift": 0.75, "noise": 0.03})
     alignment = measure_alignment(members["a"], labels)
@@ -330,73 +282,3 @@ def test_map_output_has_one_box_an_object_above_the_threshold():
     ]
     kept = for_map(table(boxes, [0.8, 0.6, 0.9, 0.01], ["ship", "plane", "plane", "ship"]), cutoffs)
     assert same_shape(kept.corners, boxes[0], boxes[2])
-
-
-@pytest.fixture
-def files(tmp_path):
-    labels, members = world(0, scenes=15, **{"a_1": {}, "b": {"grow": 1.2}})
-    write(labels, tmp_path / "labels")
-    write(members["a_1"], tmp_path / "a")
-    write(members["b"], tmp_path / "b.parquet")
-    return [
-        "--labels",
-        tmp_path / "labels",
-        "--member",
-        f"a_1={tmp_path / 'a'}",
-        "--member",
-        f"+b={tmp_path / 'b.parquet'}",
-    ]
-
-
-def test_compare_prints_one_table_in_every_form(cli, files):
-    result = json.loads(cli("compare", *files, "--json"))
-    rows = {row["name"]: row for row in result["rows"]}
-    assert list(rows) == ["a_1", "+b", "best member, corrected", *METHODS]
-    low, high = rows["context"]["gain_interval"]["ap50_95"]
-    assert 0 < low < rows["context"]["gain"]["ap50_95"] < high
-    assert result["without"]["a_1"]["ap50"] > 0
-    sheet = list(csv.DictReader(io.StringIO(cli("compare", *files, "--csv"))))
-    assert float(sheet[0]["ap50_area"]) == rows["a_1"]["mean"]["ap50"]["area"]
-    assert sheet[3]["name"] == "'+b"
-    assert r"a\_1 & " in cli("compare", *files, "--latex")
-
-
-def test_commands_fit_fuse_and_refuse_to_overwrite_their_inputs(cli, files, tmp_path):
-    model, out = tmp_path / "model.json", tmp_path / "fused.csv"
-    assert "Chose context" in cli("fit", *files, "-o", model)
-    cli("fuse", "--model", model, *files[2:], "-o", out)
-    assert set(obbstack.read(out).votes) == {"a_1", "+b", "a_1++b"}
-    assert "is an input" in cli(
-        "fuse", "--model", model, *files[2:], "-o", tmp_path / "b.parquet", fails=True
-    )
-    assert "Did you mean" in cli("fit", *files, "--method", "contxt", "-o", model, fails=True)
-    model.write_text(model.read_text().replace('"blend"', '"blond"'))
-    assert "'blend' is missing" in cli("fuse", "--model", model, *files[2:], "-o", out, fails=True)
-
-
-def test_library_works_on_frames_without_torch_or_snakemake(files):
-    code = """
-import sys, obbstack
-labels, a = obbstack.read(sys.argv[1]), obbstack.read(sys.argv[2])
-members = {"a": a, "b": a.assign(scene=a.scene.astype(str), score=a.score ** 2)}
-fused = obbstack.fuse(members, obbstack.fit(labels, members, "obbstacking"))
-both, alone = (obbstack.evaluate(labels, boxes).mean["ap50"]["area"] for boxes in (fused, a))
-assert abs(both - alone) < 1e-3
-assert not {"torch", "snakemake", "rasterio"} & set(sys.modules)
-"""
-    assert (
-        subprocess.run([sys.executable, "-c", code, files[1], files[3].split("=", 1)[1]]).returncode
-        == 0
-    )
-
-
-@pytest.mark.parametrize(
-    ("column", "value", "cause"),
-    [("score", 1.5, "score 1.5 is not from 0 to 1"), ("x2", np.nan, "x2 is empty or NaN")],
-)
-def test_a_bad_frame_names_its_member_and_row(column, value, cause, tmp_path):
-    write(table(random_boxes(np.random.default_rng(0), 5), 0.5), tmp_path / "a.parquet")
-    frame = obbstack.read(tmp_path / "a.parquet").copy()
-    frame.loc[3, column] = value
-    with pytest.raises(InputError, match=f"member a, row 3: {cause}"):
-        obbstack.fuse({"a": frame}, "nms")

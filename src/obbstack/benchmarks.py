@@ -101,10 +101,7 @@ def locate(name: str, root: Path) -> dict[str, Any]:
     def labels(split: str) -> list[Path]:
         """One download may hold several versions' labels; the folders that name this one win."""
         paths = find(benchmark.labels, split)
-        versioned = [path for path in paths if re.search(r"-v\d", path.parent.name + path.name)]
-        return [
-            path for path in versioned if f"-v{name[-3:]}" in path.parent.name + path.name
-        ] or paths
+        return [path for path in paths if f"-v{name[-3:]}" in path.parent.name + path.name] or paths
 
     images = {split: find(benchmark.images, split) for split in SPLITS}
     return {
