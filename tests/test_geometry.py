@@ -8,7 +8,7 @@ from obbstack.geometry.averaging import average_rectangles
 from obbstack.geometry.components import components
 from obbstack.geometry.moments import equivalent_rectangles
 from obbstack.geometry.neighbours import _by_falling, leaders, overlapping_pairs
-from obbstack.geometry.overlap import areas, paired_iou
+from obbstack.geometry.overlap import areas, hulls, iou_inside, paired_iou
 from obbstack.geometry.rectangles import to_corners, to_rectangles, untangle
 
 KNOWN_IOUS = [
@@ -216,3 +216,17 @@ def test_components_equal_merging_sets_pair_by_pair(seed):
         both = groups[a] | groups[b]
         groups = [both if k in both else group for k, group in enumerate(groups)]
     assert components(60, *pairs).tolist() == [min(group) for group in groups]
+
+
+def test_iou_inside_a_frame_equals_shapely():
+    rng = np.random.default_rng(0)
+    first, second, frames = (quadrilaterals(rng, 500) + 5e6 for _ in range(3))
+    frames[:20], second[20:40] = frames[:20, :1], second[20:40, :1]  # mere points
+    a, b, frame = (
+        shapely.convex_hull(shapely.multipoints(x - 5e6)) for x in (first, second, frames)
+    )
+    a, b = shapely.intersection(a, frame), shapely.intersection(b, frame)
+    shared = shapely.area(shapely.intersection(a[40:], b[40:]))
+    expected = shared / (shapely.area(a[40:]) + shapely.area(b[40:]) - shared).clip(min=1e-9)
+    found = iou_inside(hulls(first), hulls(second), hulls(frames))
+    np.testing.assert_allclose(found, np.r_[np.zeros(40), expected], atol=1e-9)

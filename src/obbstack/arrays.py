@@ -21,5 +21,10 @@ def compiled(function: Function) -> Function:
 
 def inner(function: Function) -> Function:
     """Compile a helper that allocates nothing. Counting references to its arrays is costly."""
-    options: dict[str, Any] = {"cache": True, "error_model": "numpy", "_nrt": False}
+    options: dict[str, Any] = {
+        "cache": True,
+        "error_model": "numpy",
+        "_nrt": False,
+        "forceinline": True,
+    }
     return cast(Function, numba.njit(**options)(function))

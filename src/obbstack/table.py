@@ -106,14 +106,17 @@ def encode(names: Sequence[str]) -> tuple[tuple[str, ...], Ints]:
 
 def concatenate(tables: Sequence[Boxes]) -> Boxes:
     """Join tables, keeping the columns that all of them have."""
-    scenes = tuple(sorted({name for table in tables for name in table.scenes}))
+    # Parts of one table share its names, of which there may be very many.
+    distinct = {id(table.scenes): table.scenes for table in tables}.values()
+    scenes = tuple(sorted({name for names in distinct for name in names}))
     classes = tuple(sorted({name for table in tables for name in table.classes}))
+    tables = [table.recode(scenes, classes) for table in tables]
     shared = [name for name in tables[0].columns if all(name in table.columns for table in tables)]
     return Boxes(
         scenes,
         classes,
-        np.concatenate([positions(table.scenes, scenes)[table.scene] for table in tables]),
-        np.concatenate([positions(table.classes, classes)[table.label] for table in tables]),
+        np.concatenate([table.scene for table in tables]),
+        np.concatenate([table.label for table in tables]),
         np.concatenate([table.corners for table in tables]),
         {name: np.concatenate([table.columns[name] for table in tables]) for name in shared},
         listed=all(table.listed for table in tables),
