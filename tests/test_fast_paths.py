@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from obbstack.detectors import lookup, suppression
 from obbstack.detectors.backbone import Backbone
-from obbstack.detectors.equivariant import TURNS, GroupConv, filter_basis
+from obbstack.detectors.equivariant import TURNS, GroupConv, filter_basis, turn_fields
 from obbstack.detectors.folding import folded
 from obbstack.detectors.pyramid import doubled, plus_doubled
 from obbstack.presets import MODELS
@@ -91,6 +91,20 @@ def test_filter_expansion_equals_its_definition(inputs, side):
     for i, j in np.ndindex(TURNS, turns):
         expected = torch.einsum("fbg,byx->fgyx", weight[:, :, (j - i) % turns], basis[i])
         torch.testing.assert_close(kernel[i, :, j], expected)
+
+
+def test_turning_fields_equals_a_product_with_each_boxs_matrix():
+    torch.manual_seed(0)
+    pooled = torch.randn(2, 9, 3, 3, 24, device=DEVICE, requires_grad=True)
+    angle = torch.linspace(-2 * math.pi, 2.25 * math.pi, 18, device=DEVICE).view(2, 9)
+    angle[1] += torch.rand_like(angle[1])  # the others lie on an orientation
+    steps = torch.arange(TURNS, device=DEVICE)
+    apart = (steps - steps[:, None] - angle[..., None, None] * 4 / math.pi) % TURNS
+    matrix = (1 - torch.minimum(apart, TURNS - apart)).relu()
+    product = matrix[:, :, None, None, :, :, None] * pooled.unflatten(-1, (1, TURNS, -1))
+    found, expected = turn_fields(pooled, angle), product.sum(-2).flatten(-2)
+    own, gradient = (torch.autograd.grad(x.sin().sum(), pooled)[0] for x in (found, expected))
+    torch.testing.assert_close((found, own), (expected, gradient), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("model", MODELS)

@@ -142,8 +142,11 @@ def expand_filters(module: nn.Module) -> None:
 
 def turn_fields(pooled: Tensor, angle: Tensor) -> Tensor:
     """RiRoIAlign's second half: shift ``(B, R, bins, bins, C)`` orientations by each box's own angle."""
-    steps = torch.arange(TURNS, device=angle.device)
-    distance = steps - steps[:, None] - angle[..., None, None] / (math.pi / 4)
-    blend = (1 - (torch.remainder(distance + TURNS / 2, TURNS) - TURNS / 2).abs()).relu()
-    fields = pooled.flatten(2, 3).unflatten(-1, (TURNS, -1))
-    return torch.einsum("brij,brsjf->brsif", blend.to(pooled.dtype), fields).reshape(pooled.shape)
+    # Two reads and a blend compile to one pass, where a product with 8 x 8 matrices takes three.
+    steps, width = angle[..., None, None, None] / (math.pi / 4), pooled.shape[-1]
+    whole, channels = steps.floor(), torch.arange(width, device=angle.device)
+    before, after = (
+        pooled.gather(-1, ((channels + shift * (width // TURNS)) % width).expand_as(pooled))
+        for shift in (whole.long(), whole.long() + 1)
+    )
+    return before.lerp(after, (steps - whole).to(pooled.dtype))

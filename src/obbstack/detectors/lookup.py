@@ -54,7 +54,7 @@ def _spread_on_cpu(sums: Tensor, rows: Tensor, weights: Tensor, length: int) -> 
     counts = rows.bincount(minlength=length)
     return F.embedding_bag(
         order // weights.shape[1], sums.contiguous(), counts.cumsum(0) - counts, mode="sum",
-        per_sample_weights=weights.flatten()[order],
+        per_sample_weights=weights.flatten().index_select(0, order),
     )  # fmt: skip
 
 
