@@ -1,5 +1,6 @@
 """The library calls that the rules make, from tile files on disk, on eight cores."""
 
+import json
 import os
 import tempfile
 import time
@@ -9,6 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 from member_work import LABELS, Case
 from PIL import Image
@@ -24,63 +27,70 @@ from obbstack.training import acceleration, loop
 from obbstack.training.detection import Member
 
 CORES = 8
+ACROSS = 4  # drawn tiles along a scene's side
+
+
+def _write_scene(case: Case, index: Path) -> None:
+    """Cut a mosaic into tiles that overlap by a fifth, so that merging has seams to mend."""
+    drawn, side, count = case.tiles, case.tiles.tile, ACROSS**2
+    blocks = drawn.images[:count].reshape(ACROSS, ACROSS, side, side, 3)
+    scene = Scene(index.with_name("scene.bmp"))
+    Image.fromarray(np.hstack(np.hstack(blocks))).save(scene.path)
+    objects, block = drawn.all_objects[: count * LABELS].astype(float), np.arange(count)
+    objects[:, :2] += side * np.stack([block % ACROSS, block // ACROSS], 1).repeat(LABELS, 0)
+    label, corners = objects[:, 5].astype(int), to_corners(objects[:, :5].copy())
+    labels = Boxes(("scene",), drawn.classes, 0 * label, label, corners, {})
+    # Whole strides apart, two tiles get the same boxes from random weights too.
+    tiling = Tiling(side, round(side / 5 / 32) * 32)
+    write_tiles({"scene": scene}, tiling, Radiometry(), index, labels, CORES)
+
+
+def _repeat_scene(index: Path, tiles: int) -> None:
+    """List the same pixels under other scenes' names, until there are enough tiles to time."""
+    table = pq.read_table(index)
+    scenes = tiles // len(table) + 1
+    names = json.loads(table.schema.metadata[b"obbstack"])
+    names["scenes"] = [f"s{k:05}" for k in range(scenes)]
+    scene = np.arange(scenes).repeat(len(table))
+    table = pa.concat_tables([table] * scenes).set_column(0, "scene", pa.array(scene))
+    pq.write_table(table.replace_schema_metadata({"obbstack": json.dumps(names)}), index)
 
 
 @contextmanager
-def _stored(case: Case) -> Iterator[TileStore]:
-    drawn, allowed = case.tiles, os.sched_getaffinity(0)
+def stored(case: Case, tiles: int) -> Iterator[TileStore]:
+    allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, sorted(allowed)[:CORES])
     torch.set_num_threads(min(CORES, len(allowed)))
     with tempfile.TemporaryDirectory() as scratch:
-        scenes = {f"s{k:02}": Scene(Path(scratch, f"{k}.bmp")) for k in range(len(drawn.images))}
-        for scene, pixels in zip(scenes.values(), drawn.images, strict=True):
-            Image.fromarray(pixels).save(scene.path)
-        objects = drawn.all_objects.astype(float)
-        scene, label = np.arange(len(objects)) // LABELS, objects[:, 5].astype(int)
-        corners = to_corners(objects[:, :5].copy())
-        labels = Boxes(tuple(scenes), drawn.classes, scene, label, corners, {})
         index = Path(scratch, "tiles.parquet")
-        write_tiles(scenes, Tiling(drawn.tile, 0), Radiometry(), index, labels, CORES)
+        _write_scene(case, index)
+        _repeat_scene(index, tiles)
         yield TileStore(index)
 
 
-class _Repeated:
-    """A store's tiles many times over, so that one epoch is long enough to time."""
-
-    def __init__(self, store: TileStore, times: int) -> None:
-        self.tile, self.classes = store.tile, store.classes
-        self.all_objects = np.tile(store.all_objects, (times, 1))
-        self.first_object = np.r_[0, np.tile(np.diff(store.first_object), times).cumsum()]
-        self.store = store
-
-    def objects(self, tile: int) -> np.ndarray:
-        return self.store.objects(tile % len(self.store))
-
-    def pixels(self, tile: int) -> np.ndarray:
-        return self.store.pixels(tile % len(self.store))
+def member_of(case: Case) -> Member:
+    member = Member(case.detector, case.tiles.classes, case.predictor.settings, case.device)
+    member.predictor = case.predictor
+    return member
 
 
 def train(case: Case, images: int) -> float:
     """Images a second over an epoch, but for its first steps, in which the workers start."""
     acceleration.PIXELS_TO_COMPILE["training"] = 0 if case.compile else np.inf
     recipe = replace(case.batches.recipe, epochs=1)
-    with _stored(case) as store:
-        tiles = _Repeated(store, max(images, 3 * loop.LOOK_EVERY * recipe.batch) // len(store) + 1)
+    with stored(case, max(images, 3 * loop.LOOK_EVERY * recipe.batch)) as store:
         checkpoint = store.path.with_name("resume.pt")
-        _, history = loop.train(case.detector, tiles, recipe, checkpoint, case.device)
+        _, history = loop.train(case.detector, store, recipe, checkpoint, case.device)
     steps = np.diff([row["step"] for row in history])
     return recipe.batch / np.average([row["seconds"] for row in history[1:]], weights=steps)
 
 
 def infer(case: Case, images: int) -> float:
     """Images a second, from the files to boxes merged by scene."""
-    with _stored(case) as store:
-        member = Member(case.detector, store.classes, case.predictor.settings, case.device)
-        member.predictor, batch = case.predictor, case.inference_batch
-        for count in (batch, images // batch * batch + batch):  # the first loads numba's code
+    member, batch = member_of(case), case.inference_batch
+    images += -images % batch
+    with stored(case, max(images, 2 * batch)) as store:
+        for count in (2 * batch, images):  # the first loads numba's code
             started = time.perf_counter()
-            found = member.detect_stored(store, np.arange(count) % len(store))
-            # Each pass over the tiles stands for other scenes, so merge as many boxes apart.
-            for part in np.array_split(np.arange(len(found)), count // len(store) + 1):
-                merge_stored(found.take(part), store, Merging())
+            merge_stored(member.detect_stored(store, np.arange(count)), store, Merging())
         return count / (time.perf_counter() - started)

@@ -1,6 +1,7 @@
 """Images a second for every model, in training and inference, beside its layers alone.
 
-A GPU gets the paper sizes, compiled, and a CPU the small ones. Weights are random.
+A GPU gets the paper sizes, compiled, and a CPU the small ones. Weights are random. It needs torch,
+timm and numpy. Without numba as well, the last NMS is interpreted, which slows inference greatly.
 """
 
 import argparse
@@ -17,8 +18,7 @@ from contextlib import ExitStack, redirect_stdout
 from itertools import product
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parent.parent / "src"))  # so that a bare checkout will do
-
+import bare_checkout
 import torch
 from member_work import Case, Work
 
@@ -29,6 +29,7 @@ from obbstack.training.devices import describe_hardware, keep_freed_memory
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 GIGABYTES_A_CASE = 7
+SPAWN = multiprocessing.get_context("spawn")
 _prepared: dict = {}  # what a worker process keeps between `prepare` and `measure`
 
 
@@ -43,23 +44,29 @@ def release() -> None:
     torch.cuda.empty_cache()
 
 
-def rate(work: Work, seconds: float) -> tuple[float, float | None]:
-    """Return images a second in the middle one of three spells, and the peak megabytes on a GPU."""
-    (call, images), spells = work, []
+def rates(works: list[Work], seconds: float) -> list[dict]:
+    """Return images a second in the middle one of three spells, and the peak megabytes on a GPU.
+
+    The works take turns, so that a machine whose speed drifts treats them alike.
+    """
     if ON_GPU:
         torch.cuda.reset_peak_memory_stats()
-    call()
-    if ON_GPU:
-        call()  # this one records the CUDA graph
-    started = settle()
-    call()
-    calls = max(1, round(seconds / 3 / (settle() - started)))
-    for _ in range(3):
+    repeats, spells = [], [[] for _ in works]
+    for call, _ in works:
+        call()
+        if ON_GPU:
+            call()  # this one records the CUDA graph
         started = settle()
-        for _ in range(calls):
-            call()
-        spells.append(calls * images / (settle() - started))
-    return sorted(spells)[1], torch.cuda.max_memory_allocated() / 2**20 if ON_GPU else None
+        call()
+        repeats.append(max(1, round(seconds / 3 / (settle() - started))))
+    for _ in range(3):
+        for (call, images), calls, own in zip(works, repeats, spells, strict=True):
+            started = settle()
+            for _ in range(calls):
+                call()
+            own.append(calls * images / (settle() - started))
+    megabytes = torch.cuda.max_memory_allocated() / 2**20 if ON_GPU else None
+    return [{"images_per_s": sorted(own)[1], "megabytes": megabytes} for own in spells]
 
 
 def profile(work: Work, file: Path) -> None:
@@ -72,16 +79,35 @@ def profile(work: Work, file: Path) -> None:
     file.write_text("microseconds an image, calls, kernel\n" + "".join(lines))
 
 
-def time_peer(make: Callable[[], Work], seconds: float) -> dict:
+def rivals(case: Case, mode: str, args: argparse.Namespace) -> dict[str, Callable[[], Work]]:
+    found = {}
+    if case.model == "bbavectors" and (ON_GPU or args.peers):
+        found["plain: float32, eager, dense heads"] = getattr(case, f"{mode}_plain")
+    if args.peers:
+        from member_peers import peers
+
+        found |= peers(case, mode)
+    return found
+
+
+def time_peer(name: str, model: str, mode: str, args: argparse.Namespace) -> dict:
+    if not _prepared:
+        prepare(model, mode, args)
     release()
     torch.backends.cudnn.benchmark = True
     ours = torch.cuda.memory_allocated() / 2**20 if ON_GPU else 0
     with redirect_stdout(sys.stderr):
-        work = make()
+        work = rivals(_prepared["case"], mode, args)[name]()
         if ON_GPU:
             work[0]()  # cuDNN tries its algorithms, in memory that should not count
-        speed, megabytes = rate(work, seconds)
-    return {"images_per_s": speed, "megabytes": megabytes and megabytes - ours}
+        (timed,) = rates([work], args.seconds)
+    return timed | {"megabytes": timed["megabytes"] and timed["megabytes"] - ours}
+
+
+def apart(function: Callable, *arguments: object) -> object:
+    """Call in a new process: one that exhausts the host's memory is killed, and cannot recover."""
+    with ProcessPoolExecutor(1, SPAWN) as worker:
+        return worker.submit(function, *arguments).result()
 
 
 def attempt(function: Callable, *arguments: object) -> object:
@@ -111,22 +137,19 @@ def measure(model: str, mode: str, args: argparse.Namespace) -> dict:
     row |= {
         "backbone": case.detector.network.backbone,
         "compiled": args.compile,
+        "numba": bare_checkout.HAS_NUMBA,
         **describe_hardware(DEVICE),
     }
-    for name, key in ((mode, ""), (f"{mode}_dense", "dense_")):
-        work = getattr(case, name)()
-        row[f"{key}images_per_s"], row[f"{key}megabytes"] = rate(work, seconds)
-        if args.profile:
-            profile(work, args.profile / f"{model}-{name}.txt")
-        del work
+    prefixes = {mode: "", f"{mode}_dense": "dense_"}
+    # A GPU's peak memory must be that of one work alone.
+    for names in [[name] for name in prefixes] if ON_GPU else [list(prefixes)]:
+        works = [getattr(case, name)() for name in names]
+        for k, timed in enumerate(rates(works, seconds)):
+            row |= {prefixes[names[k]] + key: value for key, value in timed.items()}
+            if args.profile:
+                profile(works[k], args.profile / f"{model}-{names[k]}.txt")
+        del works
         release()
-    others = {}
-    if model == "bbavectors" and (ON_GPU or args.peers):
-        others["plain: float32, eager, dense heads"] = getattr(case, f"{mode}_plain")
-    if args.peers:
-        from member_peers import peers
-
-        others |= peers(case, mode)
     if mode == "infer":
         call, images = case.infer()
         row["boxes_per_image"] = round(len(call().score) / images)
@@ -135,7 +158,8 @@ def measure(model: str, mode: str, args: argparse.Namespace) -> dict:
 
         images = round(2 * seconds * row["images_per_s"])
         row["fed_images_per_s"] = attempt(getattr(member_feeding, mode), case, images)
-    timed = {name: attempt(time_peer, make, seconds) for name, make in others.items()}
+    call = (time_peer,) if ON_GPU else (apart, time_peer)
+    timed = {name: attempt(*call, name, model, mode, args) for name in rivals(case, mode, args)}
     return row | {"peers": {name: peer for name, peer in timed.items() if peer}}
 
 
@@ -184,11 +208,12 @@ def main() -> None:
         room = int(torch.cuda.mem_get_info()[0] / 2**30 / GIGABYTES_A_CASE)
         at_once = max(1, min(room, len(os.sched_getaffinity(0))))
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "3")
-    spawn = multiprocessing.get_context("spawn")
+    if not bare_checkout.HAS_NUMBA:
+        print("numba is missing, so the inference figures are too low", file=sys.stderr)
     for first in range(0, len(cases), at_once):
         with ExitStack() as stack:
             wave = {
-                case: stack.enter_context(ProcessPoolExecutor(1, spawn))
+                case: stack.enter_context(ProcessPoolExecutor(1, SPAWN))
                 for case in cases[first : first + at_once]
             }
             for ready in [worker.submit(prepare, *case, args) for case, worker in wave.items()]:

@@ -23,6 +23,8 @@ from obbstack.training.devices import mixed_precision, working_type
 from obbstack.training.found import Found, fuse_views, join, suppressed, with_long_objects
 
 MOST_PLACES = 1 << 14  # examined in one tile; several times the most crowded tile of DOTA
+GPU_BATCH_PIXELS = 1 << 23
+CPU_BATCH_PIXELS = 1 << 19  # larger batches only fall out of the cache
 BATCHES_TO_REPLAY = 32  # recording a CUDA graph costs about as much as it saves in so many
 # (transposed, mirrored in x, mirrored in y); each prefix of 2, 4 or 8 is a group of symmetries.
 VIEWS = ((0, 0, 0), (0, 1, 1), (1, 1, 0), (1, 0, 1), (0, 1, 0), (0, 0, 1), (1, 0, 0), (1, 1, 1))
@@ -67,8 +69,7 @@ class Predictor:
         self.model = folded(model, working_type(device) if model.static else torch.float32)
         self.model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.settings, self.device, self.on_gpu = settings, device, device.type == "cuda"
-        # On a CPU, larger batches only fall out of the cache.
-        self.pixels_per_batch = 1 << (23 if self.on_gpu else 19)
+        self.pixels_per_batch = GPU_BATCH_PIXELS if self.on_gpu else CPU_BATCH_PIXELS
         self.capped: set[int] = set()
         self.fast: dict[tuple[int, ...], Callable[[Tensor], Candidates]] = {}
 
