@@ -1,6 +1,7 @@
 """Deciding which detections are hits."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -93,6 +94,11 @@ class Matches:
     class_starts: Ints
     outcome: Outcomes
     best: Ints  # the label overlapped by more than 0.5, or -1
+
+    @cached_property
+    def live(self) -> Mask:
+        """Which detections are other than false at some threshold."""
+        return np.asarray((self.outcome != FALSE).any(1))
 
 
 def match(labels: Boxes, detections: Boxes) -> Matches:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from obbstack.arrays import Floats, Ints, compiled
+from obbstack.arrays import Floats, Ints, Mask, compiled
 from obbstack.errors import InputError
 from obbstack.evaluation.matching import HIT, IGNORED, THRESHOLDS, Matches, Outcomes, match
 from obbstack.table import Boxes
@@ -15,19 +15,32 @@ VARIANTS = ("voc07", "area")
 
 
 @compiled
-def _average_precision(outcome: Outcomes, scene: Ints, repeats: Floats, objects: float) -> Floats:
-    """Return ``(thresholds, variants)`` for one class, counting each scene ``repeats`` times."""
+def _average_precision(
+    outcome: Outcomes, live: Mask, scene: Ints, repeats: Floats, objects: float
+) -> Floats:
+    """Return ``(thresholds, variants)`` for one class, counting each scene ``repeats`` times.
+
+    Only ``live`` rows may be other than false.
+    """
     result = np.zeros((outcome.shape[1], 2))
-    found, precision = np.zeros(len(outcome) + 1), np.empty(len(outcome) + 1)
+    # Most boxes are false at every threshold, and need be counted only once.
+    rows, misses_before = np.empty(len(outcome), np.int64), np.empty(len(outcome))
+    count, misses = 0, 0.0
+    for i in range(len(outcome)):
+        rows[count], misses_before[count] = i, misses
+        misses += repeats[scene[i]] * (not live[i])
+        count += live[i] and repeats[scene[i]] > 0
+    found, precision = np.zeros(count + 2), np.empty(count + 2)
     for t in range(outcome.shape[1]):
         hits, judged = 0, 0.0
-        for i in range(len(outcome)):
+        for k in range(count):
+            i = rows[k]
             weight = repeats[scene[i]] * (outcome[i, t] != IGNORED)
             judged += weight
-            if outcome[i, t] == HIT and weight:
-                hits += 1
-                found[hits] = found[hits - 1] + weight
-                precision[hits] = found[hits] / judged
+            # Written always and kept for a hit: the branch could not be predicted.
+            found[hits + 1] = found[hits] + weight
+            precision[hits + 1] = found[hits + 1] / (judged + misses_before[k])
+            hits += outcome[i, t] == HIT
         highest, level = 0.0, 10
         for k in range(hits, 0, -1):
             # The products k * 0.1 are the devkit's own: a recall of exactly 3/10 misses its level.
@@ -50,7 +63,7 @@ def average_precision(labels: Boxes, matches: Matches, repeats: Floats | None = 
     for k in np.flatnonzero(objects):
         rows = slice(*matches.class_starts[k : k + 2])
         result[k] = _average_precision(
-            matches.outcome[rows], matches.scene[rows], repeats, objects[k]
+            matches.outcome[rows], matches.live[rows], matches.scene[rows], repeats, objects[k]
         )
     return result
 
