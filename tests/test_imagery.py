@@ -136,6 +136,19 @@ def test_deep_pixels_get_one_stretch_that_ignores_nodata(tmp_path, dtype, nodata
     )
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "int32", "float64"])
+def test_each_band_is_stretched_and_only_a_pixel_without_any_data_is_black(tmp_path, dtype):
+    values = np.random.default_rng(0).choice([7, 7, 30, 90, 250], (6, 11, 3)).astype(dtype)
+    stretch, expected = Radiometry(), values
+    if dtype != "uint8":
+        stretch = Radiometry(None, (10, 20, 30), (264, 147, 93.5))
+        expected = ((values - np.array(stretch.low)) * [1, 2, 4] + 1).clip(1, 255)
+    blank = (values == 7).all(2, keepdims=True)
+    assert 0 < blank.sum() < (values == 7).any(2).sum()
+    found = rgb(write_raster(tmp_path / "a.tif", values, nodata=7), stretch)
+    np.testing.assert_array_equal(found, expected * ~blank)
+
+
 def test_bands_grey_and_palettes(tmp_path):
     four = write_raster(tmp_path / "a.tif", np.array([[[10, 20, 30, 0]]], np.uint8))
     assert rgb(four, Radiometry((3, 2, 1))).tolist() == [[[30, 20, 10]]]

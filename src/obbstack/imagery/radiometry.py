@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from rasterio.enums import ColorInterp
 from rasterio.windows import Window
 
+from obbstack.arrays import Mask
 from obbstack.errors import InputError
 from obbstack.imagery.scenes import Layout, open_scene
 from obbstack.settings import Radiometry
@@ -17,54 +18,58 @@ Pixels = NDArray[np.uint8]
 SAMPLED_SCENES = 64
 
 
-def _read(dataset: Any, bands: Sequence[int] | None, window: Window) -> np.ma.MaskedArray:
-    """Return ``(H, W, 1 or 3)`` values with nodata masked."""
+def _read(dataset: Any, bands: Sequence[int] | None, window: Window) -> tuple[NDArray[Any], Mask]:
+    """Return ``(1 or 3, H, W)`` values, and the ``(H, W)`` pixels that are nodata."""
     if bands is None:
         bands = (1, 2, 3) if dataset.count >= 3 else (1,)
     if max(bands) > dataset.count:
         raise InputError(
             f"{dataset.name}: has {dataset.count} bands, but band {max(bands)} is used"
         )
-    values = np.empty(
-        (window.height, window.width, len(bands)), dataset.dtypes[0].replace("_int16", "64")
-    )
-    dataset.read(list(bands), window=window, out=values.transpose(2, 0, 1))
-    blank: Any = False
+    # Arithmetic is many times as fast band by band. Pixels that need none are read as they are used.
+    plain = dataset.dtypes[0] == "uint8" and dataset.nodata is None
+    shape = window.height, window.width
+    out = np.empty((*shape, len(bands)), np.uint8).transpose(2, 0, 1) if plain else None
+    values, blank = dataset.read(list(bands), window=window, out=out), np.zeros(shape, bool)
     if dataset.nodata is not None:
         # A real pixel may hit the nodata value in one band, but hardly in all.
-        blank = (values == dataset.nodata).all(2, keepdims=True)
+        blank = (values == dataset.nodata).all(0)
     if values.dtype.kind == "c":
         values = np.abs(values)
     if values.dtype.kind == "f":
-        blank = blank | ~np.isfinite(values).all(2, keepdims=True)
+        blank |= ~np.isfinite(values).all(0)
     if dataset.colorinterp[bands[0] - 1] == ColorInterp.palette:
         colours = dataset.colormap(bands[0])
         palette = np.array([colours[k][:3] for k in range(len(colours))], np.uint8)
-        values = palette.take(values[..., 0], axis=0, mode="clip")
-    mask = np.broadcast_to(blank, values.shape) if np.any(blank) else np.ma.nomask
-    return np.ma.MaskedArray(values, mask)
+        values = palette.T.take(values[0], axis=1, mode="clip")
+    return values, blank
 
 
 def read_rgb(dataset: Any, radiometry: Radiometry, window: Window) -> Pixels:
     """Read ``(H, W, 3)`` pixels. Nodata is black."""
-    values = _read(dataset, radiometry.bands, window)
+    values, blank = _read(dataset, radiometry.bands, window)
     if (values.dtype == np.uint8) != (radiometry.low is None):
         trained = "8-bit" if radiometry.low is None else "deeper than 8 bits"
         raise InputError(
             f"{dataset.name}: has {dataset.dtypes[0]} pixels, but the training scenes are {trained}"
         )
-    pixels = values.data
     if radiometry.low is not None:
-        low, high = np.array(radiometry.low, np.float32), np.array(radiometry.high, np.float32)
-        if len(low) != pixels.shape[2]:
+        low, high = np.array([radiometry.low, radiometry.high], np.float32)[..., None, None]
+        if len(low) != len(values):
             raise InputError(
-                f"{dataset.name}: gives {pixels.shape[2]} bands, the training scenes {len(low)}"
+                f"{dataset.name}: gives {len(values)} bands, the training scenes {len(low)}"
             )
-        stretched = (values.filled(0) - low) * (254 / (high - low)) + 1.5
-        pixels = stretched.clip(1, 255, out=stretched).astype(np.uint8)
-    if values.mask is not np.ma.nomask:
-        pixels = pixels * ~values.mask
-    return pixels if pixels.shape[2] == 3 else pixels.repeat(3, 2)
+        np.copyto(values, 0, where=blank)
+        stretched = values - low
+        stretched *= 254 / (high - low)
+        stretched += 1.5
+        values = stretched.clip(1, 255, out=stretched).astype(np.uint8)
+    if blank.any():
+        values *= ~blank
+    pixels: Pixels = values.transpose(1, 2, 0)
+    if len(values) == 3 and pixels.flags.c_contiguous:
+        return pixels
+    return np.stack(list(np.broadcast_to(values, (3, *blank.shape))), axis=2)
 
 
 def require_alike(layouts: Mapping[Path, Layout], bands: Sequence[int] | None) -> None:
@@ -90,7 +95,7 @@ def require_alike(layouts: Mapping[Path, Layout], bands: Sequence[int] | None) -
 def _sample(path: Path, bands: Sequence[int] | None) -> NDArray[Any] | None:
     """Return valid pixels ``(N, bands)`` from windows across a scene, or None if it is 8-bit."""
     with open_scene(path) as dataset:
-        if _read(dataset, bands, Window(0, 0, 1, 1)).dtype == np.uint8:
+        if _read(dataset, bands, Window(0, 0, 1, 1))[0].dtype == np.uint8:
             return None
         height, width = (min(side, 96) for side in dataset.shape)
         parts = [
@@ -98,7 +103,7 @@ def _sample(path: Path, bands: Sequence[int] | None) -> NDArray[Any] | None:
             for y in np.unique(np.linspace(0, dataset.height - height, 8).round())
             for x in np.unique(np.linspace(0, dataset.width - width, 8).round())
         ]
-    return np.concatenate([part.compressed().reshape(-1, part.shape[2])[::3] for part in parts])
+    return np.concatenate([values[:, ~blank].T[::3] for values, blank in parts])
 
 
 def measure_radiometry(paths: Sequence[Path], bands: Sequence[int] | None = None) -> Radiometry:
