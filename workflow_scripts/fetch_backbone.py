@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from obbstack.training.backbones import fetch_backbone
+from obbstack.workflow.backbones import fetch_backbone
 from obbstack.workflow.job import Job, run
 
 

@@ -1,5 +1,6 @@
 """What every rule's script runs inside: its log, its lock and its errors."""
 
+import gc
 import logging
 import sys
 from collections.abc import Callable
@@ -46,3 +47,4 @@ def run(main: Callable[[Job], None], job: Job) -> None:
             log.error("%s%s: %s", FAILED, type(error).__name__, " ".join(str(error).split())[:300])
             sys.exit(1)
         log.info(DONE)
+    gc.freeze()  # or the interpreter's exit would search all of torch for garbage
