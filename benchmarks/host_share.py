@@ -5,7 +5,8 @@ Each paper-size network looks at one scene, and its answers then stand in for it
 
 import argparse
 import os
-from itertools import cycle
+import time
+from itertools import cycle, islice
 
 os.environ["NUMBA_NUM_THREADS"] = "1"
 
@@ -14,45 +15,56 @@ import torch
 from member_feeding import member_of, stored
 from member_work import Case
 from timing import best_of
+from torch.utils.data import DataLoader
 
 from obbstack.detectors.base import Candidates
 from obbstack.imagery.merging import merge_stored
+from obbstack.imagery.store import TileStore
 from obbstack.presets import MODELS
 from obbstack.settings import Merging
 from obbstack.training.devices import keep_freed_memory, mixed_precision
 from obbstack.training.inference import GPU_BATCH_PIXELS
 from obbstack.training.sampling import Batches
 
-TILES = 250
+TILES, SAMPLES = 250, 100
 
 
-def stages(case: Case) -> dict[str, float]:
-    member, predictor = member_of(case), case.predictor
-    with stored(case, TILES) as store:
-        numbers = np.arange(TILES)
-        scene = [store.pixels(k) for k in np.flatnonzero(store.index["scene"] == 0)]
-        with torch.inference_mode(), mixed_precision(case.device):
-            answers = cycle([predictor.look(torch.from_numpy(pixels)[None]) for pixels in scene])
+def training_stages(case: Case, store: TileStore) -> dict[str, float]:
+    batches = Batches(store, case.batches.recipe, one_shape=True)
+    size = batches.recipe.batch
+    steps = range(max(2, SAMPLES // size))
+    drawing = best_of(lambda: [batches[k].warp for k in steps])
+    loader = iter(DataLoader(batches, None, num_workers=1))
+    next(loader)
+    started = time.process_time()  # of this process alone, and not of the worker
+    for _ in steps:
+        next(loader)
+    times = {"draw": drawing, "receive": time.process_time() - started}
+    return {name: 1000 * seconds / (len(steps) * size) for name, seconds in times.items()}
 
-        def look(pixels: torch.Tensor, _: int | None = None) -> Candidates:
-            found = Candidates(*map(torch.cat, zip(*(next(answers) for _ in pixels), strict=True)))
-            return found._replace(crowded=torch.zeros_like(found.crowded))
 
-        torch.set_num_threads(1)
-        predictor.look, predictor.pixels_per_batch = look, GPU_BATCH_PIXELS
-        found, batches = member.detect_stored(store, numbers), Batches(store, case.batches.recipe)
-        steps = max(1, 40 // batches.recipe.batch)
-        work = {
-            "draw a sample": (
-                lambda: [batches[k] for k in range(steps)],
-                steps * batches.recipe.batch,
-            ),
-            "read": (lambda: [store.pixels(k).shape for k in numbers], TILES),
-            "batch and NMS": (lambda: predictor(scene[k % len(scene)] for k in numbers), TILES),
-            "merge": (lambda: merge_stored(found, store, Merging()), TILES),
-        }
-        times = {name: 1000 * best_of(call) / count for name, (call, count) in work.items()}
-    return times | {"boxes": len(found) / TILES}
+def inference_stages(case: Case, store: TileStore) -> dict[str, float]:
+    member, predictor, numbers = member_of(case), case.predictor, np.arange(len(store))
+    scene = [store.pixels(k) for k in np.flatnonzero(store.index["scene"] == 0)]
+    with torch.inference_mode(), mixed_precision(case.device):
+        answers = [predictor.look(torch.from_numpy(pixels)[None]) for pixels in scene]
+    turns = cycle(answers)
+
+    def look(pixels: torch.Tensor) -> Candidates:
+        found = Candidates(*map(torch.cat, zip(*islice(turns, len(pixels)), strict=True)))
+        return found._replace(crowded=torch.zeros_like(found.crowded))
+
+    torch.set_num_threads(1)
+    predictor.look, predictor.pixels_per_batch = look, GPU_BATCH_PIXELS
+    found = member.detect_stored(store, numbers)
+    work = {
+        "read": lambda: [store.pixels(k).shape for k in numbers],
+        "batch and NMS": lambda: predictor(scene[k % len(scene)] for k in numbers),
+        "merge": lambda: merge_stored(found, store, Merging()),
+    }
+    times = {name: 1000 * best_of(call) / len(store) for name, call in work.items()}
+    again = np.mean([answer.crowded.item() for answer in answers])
+    return times | {"boxes": len(found) / len(store), "share that would run again": again}
 
 
 def main() -> None:
@@ -60,7 +72,9 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     keep_freed_memory()
     for model in parser.parse_args().models:
-        times = stages(Case(model, "paper", None, False, torch.device("cpu")))
+        case = Case(model, "paper", None, False, torch.device("cpu"))
+        with stored(case, TILES) as store:
+            times = inference_stages(case, store) | training_stages(case, store)
         print(f"{model:<16}", *(f"  {name} {x:.2f}" for name, x in times.items()), flush=True)
 
 
