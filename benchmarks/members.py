@@ -17,6 +17,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, redirect_stdout
 from itertools import product
 from pathlib import Path
+from statistics import median
 
 import bare_checkout
 import torch
@@ -45,10 +46,11 @@ def release() -> None:
 
 
 def rates(works: list[Work], seconds: float) -> list[dict]:
-    """Return images a second in the middle one of three spells, and the peak megabytes on a GPU.
+    """Return images a second in the middle one of some spells, and the peak megabytes on a GPU.
 
-    The works take turns, so that a machine whose speed drifts treats them alike.
+    Several works take short turns, so that a machine whose speed drifts treats them alike.
     """
+    turns = 9 if len(works) > 1 else 3
     if ON_GPU:
         torch.cuda.reset_peak_memory_stats()
     repeats, spells = [], [[] for _ in works]
@@ -58,15 +60,15 @@ def rates(works: list[Work], seconds: float) -> list[dict]:
             call()  # this one records the CUDA graph
         started = settle()
         call()
-        repeats.append(max(1, round(seconds / 3 / (settle() - started))))
-    for _ in range(3):
+        repeats.append(max(1, round(seconds / turns / (settle() - started))))
+    for _ in range(turns):
         for (call, images), calls, own in zip(works, repeats, spells, strict=True):
             started = settle()
             for _ in range(calls):
                 call()
             own.append(calls * images / (settle() - started))
     megabytes = torch.cuda.max_memory_allocated() / 2**20 if ON_GPU else None
-    return [{"images_per_s": sorted(own)[1], "megabytes": megabytes} for own in spells]
+    return [{"images_per_s": median(own), "megabytes": megabytes} for own in spells]
 
 
 def profile(work: Work, file: Path) -> None:
