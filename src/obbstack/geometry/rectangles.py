@@ -21,6 +21,11 @@ def to_corners(rectangles: Floats) -> Floats:
     return corners
 
 
+def outlines(x: Floats, y: Floats, width: Floats, height: Floats) -> Floats:
+    """Return the corners of upright windows."""
+    return to_corners(np.stack([x + width / 2, y + height / 2, width, height, 0.0 * x], axis=1))
+
+
 @compiled
 def to_rectangles(corners: Floats) -> Floats:
     """Return the smallest enclosing rectangles, with ``w >= h`` and the angle in [0, pi)."""

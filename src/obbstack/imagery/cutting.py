@@ -12,7 +12,7 @@ from rasterio.windows import Window
 from obbstack.arrays import Floats, Ints
 from obbstack.geometry.neighbours import overlapping_pairs
 from obbstack.geometry.overlap import paired_intersections
-from obbstack.geometry.rectangles import to_corners, to_rectangles
+from obbstack.geometry.rectangles import outlines, to_corners, to_rectangles
 from obbstack.imagery.grid import Tile
 from obbstack.imagery.radiometry import Pixels, read_rgb
 from obbstack.imagery.scenes import open_scene
@@ -61,11 +61,6 @@ def read_tiles(path: Path, tiles: Sequence[Tile], radiometry: Radiometry) -> Ite
             box = (0, 0, min(columns / tile.scale, tile.width), min(rows / tile.scale, tile.height))
             image = Image.fromarray(pixels).resize((columns, rows), Image.Resampling.BILINEAR, box)
             yield np.asarray(image)
-
-
-def outlines(x: Any, y: Any, width: Any, height: Any) -> Floats:
-    """Return the corners of upright windows."""
-    return to_corners(np.stack([x + width / 2, y + height / 2, width, height, 0.0 * x], axis=1))
 
 
 def assign_labels(corners: Floats, tiles: Sequence[Tile]) -> tuple[Ints, Ints, Floats]:

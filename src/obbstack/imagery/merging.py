@@ -14,6 +14,7 @@ from obbstack.geometry.components import components
 from obbstack.geometry.grid import bounds_of
 from obbstack.geometry.neighbours import overlapping_pairs, suppress
 from obbstack.geometry.overlap import hulls, iou_inside
+from obbstack.geometry.rectangles import outlines
 from obbstack.imagery.store import PLACE, TileStore
 from obbstack.settings import Merging
 from obbstack.table import Boxes, concatenate
@@ -31,8 +32,8 @@ def _same_objects(boxes: Boxes, windows: Floats, cut: Mask) -> tuple[Ints, Ints]
     plausible = (windows[i] != windows[j]).any(1) & (2 * boxes.score[j] >= boxes.score[i])
     i, j = i[plausible], j[plausible]
     low = np.maximum(windows[i, :2], windows[j, :2])
-    high = np.minimum(windows[i, 2:], windows[j, 2:]).clip(min=low)
-    both = np.hstack([low, high]).take([[0, 1], [2, 1], [2, 3], [0, 3]], axis=1)
+    size = (np.minimum(windows[i, 2:], windows[j, 2:]) - low).clip(min=0)
+    both = outlines(*low.T, *size.T)
     same = iou_inside(hulls(boxes.corners[i]), hulls(boxes.corners[j]), both) > SAME_OBJECT
     return i[same], j[same]
 
@@ -42,8 +43,8 @@ def _spanning(corners: Floats, windows: Floats, number: Ints) -> Floats:
     # What a piece guesses about ground outside its tile is worth less than what others see there.
     seen = shapely.intersection(shapely.polygons(hulls(corners)), shapely.box(*windows.T))
     spans = shapely.oriented_envelope(shapely.geometrycollections(seen, indices=number))
-    outlines: Floats = shapely.get_coordinates(spans)
-    return outlines.reshape(-1, 5, 2)[:, :4]
+    rings: Floats = shapely.get_coordinates(spans)
+    return rings.reshape(-1, 5, 2)[:, :4]
 
 
 def _mend_seams(boxes: Boxes, windows: Floats, cut: Mask) -> Boxes:
