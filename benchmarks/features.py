@@ -72,6 +72,7 @@ def time_fusion(folder: Path, size: str) -> None:
         "evaluate": lambda: obbstack.evaluate(labels, members[MEMBERS[0]]),
         "fit": lambda: models.append(obbstack.fit(labels, members)),
         "fuse": lambda: obbstack.fuse(members, models[0]),
+        "compare": lambda: obbstack.compare(labels, members),
     }
     for feature, call in calls.items():
         show(feature, size, "library", best_of(call, 2, 1), boxes, "box")
