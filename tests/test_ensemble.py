@@ -153,6 +153,18 @@ def test_fusing_in_batches_or_strips_changes_nothing(method, scenes, monkeypatch
     assert rows_of(jobs.fuse(members, model)) == whole
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_a_scene_fuses_alike_whatever_scenes_come_with_it(method):
+    (labels, val), (_, test) = world(0, a={}, b={}), world(1, a={}, b={})
+    val["b"], b = val["b"].recode(classes=["ship"]), test["b"]
+    test["b"] = b.take((b.scene > 0) | (b.label == b.classes.index("ship")))
+    model = jobs.fit(labels, val, method)
+    together = jobs.fuse(test, model)
+    for scene in b.scenes[:2]:
+        alone = jobs.fuse({name: boxes.recode([scene]) for name, boxes in test.items()}, model)
+        assert rows_of(alone) == rows_of(together.recode([scene]))
+
+
 def test_a_thinned_scene_keeps_boxes_and_labels_together():
     labels, members = world(0, scenes=1, per_scene=2000)
     pool, kept = thinned(make_pool(members), labels, 4000)

@@ -62,8 +62,13 @@ def _votes(
 ) -> dict[str, Floats]:
     """Describe the votes. A member that could not have voted is given the others' average."""
     pool, boxes = clusters.pool, clusters.pool.boxes
-    knows = pool.finds | np.array([np.isin(boxes.classes, classes[name]) for name in pool.members])
-    able = knows[:, boxes.label[clusters.leader]] & pool.looked[:, boxes.scene[clusters.leader]]
+    knows = np.array([np.isin(boxes.classes, classes[name]) for name in pool.members])
+    able, group = knows[:, boxes.label[clusters.leader]], boxes.group
+    # A class that a member never found on val counts only in the scenes where it finds one.
+    new = ~knows[pool.member, boxes.label]
+    for m in np.unique(pool.member[new]):
+        able[m] |= np.isin(group[clusters.leader], group[new & (pool.member == m)])
+    able &= pool.looked[:, boxes.scene[clusters.leader]]
     voters, strength = able.sum(0), np.log1p(np.exp(logit(confidence) + 5))
     features = {
         "mean vote": logit(clusters.sum(confidence) / voters),
