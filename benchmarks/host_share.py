@@ -12,19 +12,22 @@ os.environ["NUMBA_NUM_THREADS"] = "1"
 
 import numpy as np
 import torch
-from member_feeding import member_of, stored
+from member_feeding import member_of, stored, tiling_of
 from member_work import Case
 from timing import best_of
 from torch.utils.data import DataLoader
 
 from obbstack.detectors.base import Candidates
 from obbstack.imagery.merging import merge_stored
+from obbstack.imagery.scenes import Scene
 from obbstack.imagery.store import TileStore
 from obbstack.presets import MODELS
-from obbstack.settings import Merging
+from obbstack.settings import Merging, Radiometry
+from obbstack.training.detection import Member
 from obbstack.training.devices import keep_freed_memory, mixed_precision
 from obbstack.training.inference import GPU_BATCH_PIXELS
 from obbstack.training.sampling import Batches
+from obbstack.training.scene_detection import SceneMember, detect_scenes
 
 TILES, SAMPLES = 250, 100
 
@@ -41,6 +44,16 @@ def training_stages(case: Case, store: TileStore) -> dict[str, float]:
         next(loader)
     times = {"draw": drawing, "receive": time.process_time() - started}
     return {name: 1000 * seconds / (len(steps) * size) for name, seconds in times.items()}
+
+
+def scene_stages(case: Case, member: Member, store: TileStore) -> dict[str, float]:
+    """As in `predict`: the thread that drives the GPU, and those that read for it."""
+    scenes = dict.fromkeys(store.scenes, Scene(store.path.with_name("scene.bmp")))
+    own, everyone = time.thread_time(), time.process_time()
+    list(detect_scenes(scenes, [SceneMember(member, tiling_of(case), Merging())], Radiometry()))
+    own, everyone = time.thread_time() - own, time.process_time() - everyone
+    times = {"predict, drive": own, "predict, read": everyone - own}
+    return {name: 1000 * seconds / len(store) for name, seconds in times.items()}
 
 
 def inference_stages(case: Case, store: TileStore) -> dict[str, float]:
@@ -63,6 +76,7 @@ def inference_stages(case: Case, store: TileStore) -> dict[str, float]:
         "merge": lambda: merge_stored(found, store, Merging()),
     }
     times = {name: 1000 * best_of(call) / len(store) for name, call in work.items()}
+    times |= scene_stages(case, member, store)
     again = np.mean([answer.crowded.item() for answer in answers])
     return times | {"boxes": len(found) / len(store), "share that would run again": again}
 

@@ -30,6 +30,11 @@ CORES = 8
 ACROSS = 4  # drawn tiles along a scene's side
 
 
+def tiling_of(case: Case) -> Tiling:
+    """Whole strides apart, two tiles get the same boxes from random weights too."""
+    return Tiling(case.tiles.tile, round(case.tiles.tile / 5 / 32) * 32)
+
+
 def _write_scene(case: Case, index: Path) -> None:
     """Cut a mosaic into tiles that overlap by a fifth, so that merging has seams to mend."""
     drawn, side, count = case.tiles, case.tiles.tile, ACROSS**2
@@ -40,9 +45,7 @@ def _write_scene(case: Case, index: Path) -> None:
     objects[:, :2] += side * np.stack([block % ACROSS, block // ACROSS], 1).repeat(LABELS, 0)
     label, corners = objects[:, 5].astype(int), to_corners(objects[:, :5].copy())
     labels = Boxes(("scene",), drawn.classes, 0 * label, label, corners, {})
-    # Whole strides apart, two tiles get the same boxes from random weights too.
-    tiling = Tiling(side, round(side / 5 / 32) * 32)
-    write_tiles({"scene": scene}, tiling, Radiometry(), index, labels, CORES)
+    write_tiles({"scene": scene}, tiling_of(case), Radiometry(), index, labels, CORES)
 
 
 def _repeat_scene(index: Path, tiles: int) -> None:

@@ -93,6 +93,7 @@ def test_a_copied_bundle_predicts_what_the_run_found_and_restarts_by_scene(
         )
         for k in range(2)
     ]
+    monkeypatch.setattr("obbstack.training.scene_detection.BATCHES_A_PORTION", 0)
     whole = rasters[1].read_bytes()
     rasters[1].write_bytes(whole[: len(whole) // 2])
     assert "1.tif: unreadable" in cli(

@@ -51,6 +51,24 @@ def test_a_stored_bundle_predicts_its_stored_result(folder, tmp_path, monkeypatc
     assert_same(found, parquet.load(folder / "predicted.parquet"), 1e-3)
 
 
+def test_kept_scenes_are_reused_unless_they_changed_or_are_no_longer_wanted(tmp_path, monkeypatch):
+    images = {name: tmp_path / f"{name}.png" for name in "abcd"}
+    for seed, file in enumerate(images.values()):
+        draw_scene(np.random.default_rng(seed), 64)[0].save(file)
+    bundle, kept = Bundle(VERSIONS[-1] / "bundle", torch.device("cpu")), tmp_path / "kept"
+    bundle.predict({name: images[name] for name in "abc"}, True, kept)
+    (kept / ".partial-1-killed.parquet").write_text("PAR1")
+    draw_scene(np.random.default_rng(9), 64)[0].save(images["b"])
+    del images["a"]
+    fresh, asked, fused = bundle.predict(images, True), [], bundle._fused
+    monkeypatch.setattr(bundle, "_fused", lambda some: asked.append(list(some)) or fused(some))
+    for _ in range(2):
+        found = bundle.predict(images, True, kept)
+        assert_same(found, fresh, 1e-3)
+        assert found.scenes == ("b", "c", "d")
+    assert asked == [["b", "d"], []]
+
+
 @pytest.mark.parametrize("folder", VERSIONS, ids=lambda path: path.name)
 def test_the_built_in_networks_keep_their_stored_names_and_shapes(folder):
     """Real weights are too large to keep here, so a digest of each network's layout stands in."""

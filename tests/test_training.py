@@ -10,10 +10,9 @@ import torch
 from members import Tiles, drawn_tiles, member
 from PIL import Image, ImageDraw
 from safetensors.torch import load_file, save_file
-from support import same_shape, table
+from support import table
 
 from obbstack import ObbstackError
-from obbstack.detectors.base import Candidates, Detector
 from obbstack.detectors.boxes import to_corners
 from obbstack.evaluation.precision import evaluate
 from obbstack.presets import MODELS
@@ -181,54 +180,6 @@ def test_a_loss_that_stays_non_finite_fails_and_keeps_the_last_good_checkpoint(
         loop.train(Line(), drawn_tiles(4, 64), Recipe(epochs=30), tmp_path / "a.pt", CPU)
     state = torch.load(tmp_path / "a.pt")
     assert (state["step"], state["model"]["conv.weight"].isfinite().all()) == (4, True)
-
-
-class BrightPixels(Detector):
-    """Finds a small upright box on each bright pixel, and is as blind to the rest as a real one."""
-
-    limit = 64
-
-    def forward(self, images, targets):
-        raise NotImplementedError
-
-    def detect(self, images, limit, floor):
-        values, width = images[:, 0].flatten(1) / 255, images.shape[3]
-        scores, cell = values.topk(limit)
-        boxes = torch.stack(
-            [cell % width + 0.5, cell // width + 0.5, 0 * cell + 2, 0 * cell + 2, 0 * cell], -1
-        )
-        return Candidates(to_corners(boxes), scores, 0 * cell, (values >= floor).sum(1) > limit)
-
-
-def test_a_crowded_tile_is_looked_at_again_and_a_cap_is_reported(caplog):
-    crowd, calm = np.zeros((2, 150, 180, 3), np.uint8)
-    crowd[::3, ::3], calm[5, 5] = 200, 200
-    assert np.bincount(
-        Predictor(BrightPixels(), Inference(), CPU)([calm, crowd]).tile
-    ).tolist() == [1, 3000]
-    assert not caplog.text
-    assert np.bincount(
-        Predictor(BrightPixels(), Inference(max_detections=300), CPU)([calm, crowd]).tile
-    ).tolist() == [1, 300]
-    assert "1 tiles reached the cap" in caplog.text
-
-
-@pytest.mark.parametrize("views", [2, 4, 8])
-def test_every_view_maps_back_to_the_same_box(views):
-    tile = np.zeros((40, 90, 3), np.uint8)
-    tile[7, 61] = 204
-    found = Predictor(BrightPixels(), Inference(views=views), CPU)([tile])
-    assert same_shape(found.corners, [61.5, 7.5, 2, 2, 0])
-    assert found.score == pytest.approx([0.8])
-
-
-@pytest.mark.parametrize(("halve_from", "sides"), [(3, [4]), (5, [])])
-def test_long_objects_are_also_sought_at_half_size(halve_from, sides):
-    tile = np.zeros((40, 90, 3), np.uint8)
-    tile[6:8, 60:62] = 204
-    found = Predictor(BrightPixels(), Inference(nms_iou=0.9, halve_from=halve_from), CPU)([tile])
-    assert sorted(np.ptp(found.corners[..., 0], axis=1)) == pytest.approx([2] * 4 + sides)
-    assert found.corners.mean((0, 1)) == pytest.approx([61, 7])
 
 
 @pytest.mark.parametrize("model", MODELS)

@@ -1,27 +1,29 @@
 """Applying a finished run to new scenes."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from obbstack.ensemble.alignment import aligned
 from obbstack.ensemble.cutoffs import for_map
 from obbstack.ensemble.model import Model
 from obbstack.ensemble.pool import make_pool
-from obbstack.errors import InputError
+from obbstack.errors import InputError, counted
 from obbstack.files import read_json
 from obbstack.formats import parquet
 from obbstack.formats.rows import located
 from obbstack.imagery.ground import read_ground
 from obbstack.imagery.scenes import Scene
 from obbstack.names import BUNDLE_VERSION
-from obbstack.progress import Progress, log
+from obbstack.progress import log
 from obbstack.settings import Inference, Merging, Radiometry, Tiling
 from obbstack.table import Boxes, concatenate
 from obbstack.training.detection import Member
+from obbstack.training.scene_detection import SceneMember, detect_scenes
 from obbstack.training.weights import load_weights
 from obbstack.workflow.digests import digest
 
@@ -52,7 +54,7 @@ class Bundle:
             settings = {name: content["members"][name] for name in self.model.members}
             weights = {name: file.with_name(f"{name}.safetensors") for name in settings}
             self.members = {
-                name: (
+                name: SceneMember(
                     Member(*load_weights(weights[name]), Inference(**own["inference"]), device),
                     Tiling(**own["tiling"]),
                     Merging(**own["merging"]),
@@ -62,19 +64,20 @@ class Bundle:
             self.alignments = {name: own["alignment"] for name, own in settings.items()}
         self.fingerprint = digest(content, [_stamp(file) for file in weights.values()])
 
-    def _detect(self, name: str, path: Path) -> Boxes:
-        scene = Scene(
-            path,
-            round(read_ground(path).resolution / self.resolution, 3) if self.resolution else 1.0,
-        )
-        found = {
-            member: aligned(
-                detector.detect_scene(name, scene, tiling, self.radiometry, merging),
-                self.alignments[member],
-            )
-            for member, (detector, tiling, merging) in self.members.items()
-        }
-        return replace(self.model.fuse(make_pool(found, [name], self.model.classes)), listed=True)
+    def _scene(self, path: Path) -> Scene:
+        zoom = read_ground(path).resolution / self.resolution if self.resolution else 1.0
+        return Scene(path, round(zoom, 3))
+
+    def _fused(self, images: Mapping[str, Path]) -> Iterator[Boxes]:
+        """Yield the fused boxes of one group of scenes after another."""
+        scenes = {name: self._scene(path) for name, path in images.items()}
+        for found in detect_scenes(scenes, list(self.members.values()), self.radiometry):
+            members = {
+                name: aligned(boxes, self.alignments[name])
+                for name, boxes in zip(self.members, found, strict=True)
+            }
+            pool = make_pool(members, found[0].scenes, self.model.classes)
+            yield replace(self.model.fuse(pool), listed=True)
 
     def predict(
         self, images: Mapping[str, Path], everything: bool = False, resume: Path | None = None
@@ -83,16 +86,23 @@ class Bundle:
 
         Unless ``everything`` is wanted, the result is cut for a map.
         """
-        parts, progress = [], Progress("scenes", len(images), every=5)
-        for done, (name, path) in enumerate(images.items(), 1):
-            kept = resume and resume / f"{digest(self.fingerprint, name, _stamp(path))}.parquet"
-            if kept and kept.exists():
-                log.info("%s: done earlier", name)
-                fused = parquet.load(kept)
-            else:
-                fused = self._detect(name, path)
-                if kept:
-                    parquet.save(fused, kept)
-            parts.append(fused if everything else for_map(fused, self.cutoffs))
-            progress.update(done)
-        return concatenate(parts)
+
+        def wanted(fused: Boxes) -> Boxes:
+            return fused if everything else for_map(fused, self.cutoffs)
+
+        # A kept scene goes by a key that changes with the image and with the bundle.
+        keys = {name: digest(self.fingerprint, name, _stamp(path)) for name, path in images.items()}
+        left, parts = {key: name for name, key in keys.items()}, []
+        for file in resume.glob("[!.]*.parquet") if resume else ():
+            kept = parquet.load(file)
+            if current := [key for key in kept.scenes if key in left]:
+                parts.append(wanted(kept.recode(current).rename(list(map(left.pop, current)))))
+        if parts:
+            log.info("%s done earlier", counted(len(images) - len(left), "scene"))
+        for fused in self._fused({name: images[name] for name in left.values()}):
+            if resume:
+                own = [keys[name] for name in fused.scenes]
+                parquet.save(fused.rename(own), resume / f"{own[0]}.parquet")
+            parts.append(wanted(fused))
+        boxes = concatenate(parts)
+        return boxes.take(np.argsort(boxes.scene, kind="stable"))

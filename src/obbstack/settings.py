@@ -41,6 +41,9 @@ class Tiling:
     )
     whole_scenes: bool = setting(False, "Resize each scene to fit one tile, whatever its size.")
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "scales", tuple(self.scales))  # JSON's list could not be hashed
+
 
 @dataclass(frozen=True)
 class Network:

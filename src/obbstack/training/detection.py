@@ -1,23 +1,18 @@
-"""Running a member over stored tiles, or straight over a scene."""
+"""Running a member over stored tiles."""
 
 import time
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
-import numpy as np
 import torch
 
 from obbstack.arrays import Ints
 from obbstack.detectors.base import Detector
-from obbstack.imagery.merging import merge_tiles
 from obbstack.imagery.radiometry import Pixels
-from obbstack.imagery.scenes import Scene, open_scene
-from obbstack.imagery.store import PLACE, TileStore
-from obbstack.imagery.tiling import scene_tiles, tiles_of
+from obbstack.imagery.store import TileStore
 from obbstack.progress import Progress
-from obbstack.settings import Inference, Merging, Radiometry, Tiling
+from obbstack.settings import Inference
 from obbstack.table import Boxes
 from obbstack.training.inference import Predictor
 
@@ -71,32 +66,3 @@ class Member:
             columns,
             listed=True,
         )
-
-    def detect_scene(
-        self, name: str, scene: Scene, tiling: Tiling, radiometry: Radiometry, merging: Merging
-    ) -> Boxes:
-        """Stream a scene's windows through the detector and merge the result."""
-        entries: list[dict[str, Any]] = []
-        with open_scene(scene.path) as dataset:
-            planned = tiles_of(scene, dataset.width, dataset.height, tiling)
-        self.predictor.expect(tile.shape for tile in planned)
-
-        def pixels() -> Iterator[Pixels]:
-            progress = Progress(f"{name}, tiles", len(planned))
-            for entry, tile in scene_tiles(scene, tiling, radiometry):
-                entries.append(entry)
-                yield tile
-                progress.update(len(entries))
-
-        found = self.predictor(pixels())
-        place = {key: np.array([entry[key] for entry in entries])[found.tile] for key in PLACE}
-        boxes = Boxes(
-            (name,),
-            self.classes,
-            0 * found.tile,
-            found.label,
-            found.corners,
-            {"score": found.score},
-            listed=True,
-        )
-        return merge_tiles(boxes, place, merging)

@@ -71,6 +71,7 @@ class Predictor:
         self.settings, self.device, self.on_gpu = settings, device, device.type == "cuda"
         self.pixels_per_batch = GPU_BATCH_PIXELS if self.on_gpu else CPU_BATCH_PIXELS
         self.capped: set[int] = set()
+        self.unreported_caps = 0
         self.fast: dict[tuple[int, ...], Callable[[Tensor], Candidates]] = {}
 
     def batch_size(self, shape: Shape) -> int:
@@ -107,8 +108,7 @@ class Predictor:
 
         for number, pixels in enumerate(tiles):
             shape = _padded(*pixels.shape[:2])
-            # A copy of a view, which would keep its whole strip of the scene in memory.
-            waiting.setdefault(shape, {})[number] = np.ascontiguousarray(pixels)
+            waiting.setdefault(shape, {})[number] = pixels
             if len(waiting[shape]) == self.batch_size(shape):
                 yield release(shape)
         yield from map(release, list(waiting))
@@ -176,13 +176,21 @@ class Predictor:
                 yield self._finish(*started.popleft())
         yield from starmap(self._finish, started)
 
-    def __call__(self, tiles: Iterable[NDArray[np.uint8]]) -> Found:
+    def find(self, tiles: Iterable[NDArray[np.uint8]]) -> Found:
         """Detect in a stream of tiles, numbered as they come. Rows go by tile, then falling score."""
         self.capped.clear()
         with torch.inference_mode(), mixed_precision(self.device):
             found = join(self._stream(tiles))
-        if self.capped:
-            log.warning(
-                "%d tiles reached the cap on detections and may hold more", len(self.capped)
-            )
+        self.unreported_caps += len(self.capped)
         return found.take(np.argsort(found.tile, kind="stable"))
+
+    def warn_of_caps(self) -> None:
+        if count := self.unreported_caps:
+            log.warning("%d tiles reached the cap on detections and may hold more", count)
+        self.unreported_caps = 0
+
+    def __call__(self, tiles: Iterable[NDArray[np.uint8]]) -> Found:
+        """`find`, for a job that is all in one call."""
+        found = self.find(tiles)
+        self.warn_of_caps()
+        return found

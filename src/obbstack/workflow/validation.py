@@ -7,6 +7,7 @@ from obbstack.evaluation.precision import evaluate
 from obbstack.settings import Inference, Merging, Tiling
 from obbstack.table import concatenate
 from obbstack.training.detection import Member
+from obbstack.training.scene_detection import SceneMember, detect_scenes
 from obbstack.workflow.inventory import labels_of, scenes_of
 from obbstack.workflow.plan import TrainedPlan
 from obbstack.workflow.survey import Survey
@@ -34,8 +35,10 @@ class Validation:
             labels = labels.recode(names[:: -(-len(names) // count)])
         device = next(detector.parameters()).device
         running = Member(detector, self.classes, replace(member.group(Inference), views=1), device)
-        how = member.group(Tiling), self.data.radiometry, member.group(Merging)
-        found = concatenate(
-            [running.detect_scene(name, scenes[name], *how) for name in labels.scenes]
+        groups = detect_scenes(
+            {name: scenes[name] for name in labels.scenes},
+            [SceneMember(running, member.group(Tiling), member.group(Merging))],
+            self.data.radiometry,
         )
+        found = concatenate([boxes for (boxes,) in groups])
         return evaluate(labels, found).mean["ap50"]["area"]
