@@ -1,7 +1,6 @@
 """Lets `members.py` run where obbstack and numba are not installed. Import it first."""
 
 import sys
-import warnings
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -13,5 +12,8 @@ if not HAS_NUMBA:
     sys.modules["numba"] = interpreted = ModuleType("numba")
     interpreted.njit = lambda **_: lambda function: function
     interpreted.config = SimpleNamespace(NUMBA_NUM_THREADS=1)
-    # The clipping loop divides by zero on purpose.
-    warnings.filterwarnings("ignore", category=RuntimeWarning, module="obbstack.geometry")
+    import bare_nms
+
+    from obbstack.training import inference
+
+    inference.suppressed = bare_nms.suppressed

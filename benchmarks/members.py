@@ -1,7 +1,7 @@
 """Images a second for every model, in training and inference, beside its layers alone.
 
 A GPU gets the paper sizes, compiled, and a CPU the small ones. Weights are random. It needs torch,
-timm and numpy. Without numba as well, the last NMS is interpreted, which slows inference greatly.
+timm and numpy. Where numba is missing, `bare_nms.py` stands in for the last NMS.
 """
 
 import argparse
@@ -211,7 +211,7 @@ def main() -> None:
         at_once = max(1, min(room, len(os.sched_getaffinity(0))))
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "3")
     if not bare_checkout.HAS_NUMBA:
-        print("numba is missing, so the inference figures are too low", file=sys.stderr)
+        print("numba is missing, so a slightly slower last NMS stands in", file=sys.stderr)
     for first in range(0, len(cases), at_once):
         with ExitStack() as stack:
             wave = {
