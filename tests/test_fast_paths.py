@@ -200,7 +200,7 @@ def test_fast_inference_gives_the_plain_detections(model, compiling, monkeypatch
     settings = Inference(score_floor=0.3, views=2)
     monkeypatch.setitem(acceleration.PIXELS_TO_COMPILE, "inference", 0 if compiling else math.inf)
     fast, plain = (Predictor(detector, settings, DEVICE) for _ in range(2))
-    fast.pixels_per_batch = 2 * 128**2
+    fast.pixels_per_batch, plain.uploads = 2 * 128**2, None
     fast.expect([(128, 128)] * 1000)
     found = fast(tiles.images)
     monkeypatch.setattr(lookup, "HAS_TRITON", False)

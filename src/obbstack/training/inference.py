@@ -70,6 +70,7 @@ class Predictor:
         self.model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.settings, self.device, self.on_gpu = settings, device, device.type == "cuda"
         self.pixels_per_batch = GPU_BATCH_PIXELS if self.on_gpu else CPU_BATCH_PIXELS
+        self.uploads = torch.cuda.Stream(device) if self.on_gpu else None
         self.capped: set[int] = set()
         self.unreported_caps = 0
         self.fast: dict[tuple[int, ...], Callable[[Tensor], Candidates]] = {}
@@ -112,6 +113,17 @@ class Predictor:
             if len(waiting[shape]) == self.batch_size(shape):
                 yield release(shape)
         yield from map(release, list(waiting))
+
+    def _upload(self, batch: Tensor) -> Tensor:
+        """Copy on a stream of its own, while the GPU still works on the batch before."""
+        if self.uploads is None:
+            return batch.to(self.device)
+        with torch.cuda.stream(self.uploads):
+            pixels = batch.to(self.device, non_blocking=True)
+        working = torch.cuda.current_stream(self.device)
+        working.wait_stream(self.uploads)
+        pixels.record_stream(working)  # or a later upload could overwrite it too soon
+        return pixels
 
     def _start(self, numbers: Ints, pixels: Tensor) -> _Started:
         views = []
@@ -169,7 +181,7 @@ class Predictor:
     def _stream(self, tiles: Iterable[NDArray[np.uint8]]) -> Iterator[Found]:
         started = deque[list[_Started]]()
         for numbers, batch in self._batches(tiles):
-            pixels = batch.to(self.device, non_blocking=True)
+            pixels = self._upload(batch)
             sizes = [pixels, _halved(pixels)] if self.settings.halve_from else [pixels]
             started.append([self._start(numbers, each) for each in sizes])
             if len(started) > 2 * self.on_gpu:  # the host's share is done while the device works on
