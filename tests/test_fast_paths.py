@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 import torch
 from members import drawn_tiles, member
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional as F
 
 from obbstack.detectors import lookup, suppression
 from obbstack.detectors.backbone import Backbone
+from obbstack.detectors.base import Targets
 from obbstack.detectors.equivariant import TURNS, GroupConv, filter_basis, turn_fields
-from obbstack.detectors.folding import folded
+from obbstack.detectors.folding import Folded, folded
 from obbstack.detectors.pyramid import doubled, plus_doubled
 from obbstack.presets import MODELS
 from obbstack.settings import Inference, Network
@@ -134,6 +136,34 @@ def test_each_model_compiles_as_one_graph_that_gives_the_same_losses(model):
     whole = torch.compile(detect, backend="eager", fullgraph=True)
     torch.testing.assert_close(whole(inputs[0], 16, 0.01), detect(inputs[0], 16, 0.01))
     torch.compiler.reset()
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="needs torch's CUDA build")
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")
+@pytest.mark.parametrize("triton", [True, False])
+@pytest.mark.parametrize("model", MODELS)
+def test_the_gpus_branches_give_the_cpus_shapes_and_stay_on_the_device(model, triton, monkeypatch):
+    """Fake CUDA tensors need no GPU. They have no values, and refuse to mix with the CPU's."""
+    monkeypatch.setattr(lookup, "HAS_TRITON", triton)
+    monkeypatch.setattr(Folded, "to", lambda layer, _: layer)  # fake weights cannot be swapped
+    detector, recipe, _ = member(model, batch=2)
+    images, targets = augment(Batches(drawn_tiles(2, 64), recipe)[0], 64)
+
+    def results(images, targets):
+        found = folded(detector, torch.float32).detect(images, 16, 0.01)
+        return [
+            (x.shape, x.dtype, x.is_cuda) for x in (*found, *detector(images, targets).values())
+        ]
+
+    def fake(x):
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cuda")
+
+    with torch.no_grad():
+        expected = [(shape, dtype, True) for shape, dtype, _ in results(images, targets)]
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            for held in (x for m in detector.modules() for x in (m._parameters, m._buffers)):
+                held.update({name: fake(x) for name, x in held.items() if x is not None})
+            assert results(fake(images), Targets(*map(fake, targets))) == expected
 
 
 def trainer_and_parts(model, static=True, compiling=False):
