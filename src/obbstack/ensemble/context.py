@@ -57,6 +57,13 @@ def _fit_score(boxes: Boxes, features: Features, labels: Boxes) -> dict[str, Any
     )
 
 
+def _classes_found(pool: Pool) -> dict[str, list[str]]:
+    return {
+        name: np.array(pool.boxes.classes)[row].tolist()
+        for name, row in zip(pool.members, pool.finds, strict=True)
+    }
+
+
 def _votes(
     clusters: Clusters, confidence: Floats, classes: Mapping[str, list[str]]
 ) -> dict[str, Floats]:
@@ -105,11 +112,7 @@ def _run(pool: Pool, model: dict[str, Any], labels: Boxes | None) -> Boxes:
         weights = stage(name, lambda truth: _fit_score(fused, features, truth))
         return sigmoid(predict_by_class(weights, features, fused.label, fused.classes))
 
-    found = {
-        name: np.array(pool.boxes.classes)[row].tolist()
-        for name, row in zip(pool.members, pool.finds, strict=True)
-    }
-    classes = stage("classes", lambda _: found)
+    classes = stage("classes", lambda _: _classes_found(pool))
     raw = pool.boxes.with_columns(score=confidence_in("raw calibration"))
     rectangles = rectangles_of(raw.corners)
     for m, name in enumerate(pool.members):

@@ -14,6 +14,7 @@ from obbstack.imagery.store import TileStore
 from obbstack.progress import Progress
 from obbstack.settings import Inference
 from obbstack.table import Boxes
+from obbstack.training.found import Found
 from obbstack.training.inference import Predictor
 
 READ_AHEAD = 32
@@ -38,6 +39,11 @@ class Member:
             self.predictor([tile])
         return len(pixels) / (time.perf_counter() - started)
 
+    def boxes(self, found: Found, scenes: tuple[str, ...], scene: Ints) -> Boxes:
+        """Name what was found. ``scenes`` were all looked at, and ``scene`` has each row's."""
+        columns = {"score": found.score}
+        return Boxes(scenes, self.classes, scene, found.label, found.corners, columns, listed=True)
+
     def detect_stored(self, store: TileStore, numbers: Ints) -> Boxes:
         """Return boxes in tile pixels, with a ``tile`` column, from some of the store's tiles."""
 
@@ -56,13 +62,4 @@ class Member:
         self.predictor.expect(zip(rows, columns, strict=True))
         found = self.predictor(pixels())
         tile = numbers[found.tile]
-        columns = {"score": found.score, "tile": tile}
-        return Boxes(
-            store.scenes,
-            self.classes,
-            store.index["scene"][tile],
-            found.label,
-            found.corners,
-            columns,
-            listed=True,
-        )
+        return self.boxes(found, store.scenes, store.index["scene"][tile]).with_columns(tile=tile)

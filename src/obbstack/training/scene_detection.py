@@ -29,15 +29,7 @@ class SceneMember(NamedTuple):
         def column(key: str) -> NDArray[Any]:
             return np.array([entry[key] for entry in entries])[found.tile]
 
-        boxes = Boxes(
-            tuple(names),
-            self.member.classes,
-            column("scene").astype(np.int64),
-            found.label,
-            found.corners,
-            {"score": found.score},
-            listed=True,
-        )
+        boxes = self.member.boxes(found, tuple(names), column("scene").astype(np.int64))
         return merge_tiles(boxes, {key: column(key) for key in PLACE}, self.merging)
 
 
