@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from timing import cores
 
+from obbstack.benchmarks import SPLITS
 from obbstack.evaluation.precision import evaluate
 from obbstack.formats.options import Options
 from obbstack.formats.reading import read
@@ -20,8 +21,6 @@ from obbstack.formats.sources import find_images, read_scene_list
 from obbstack.formats.writing import write
 from obbstack.table import Boxes, concatenate
 from obbstack.training.devices import keep_freed_memory
-
-SPLITS = ("train", "val", "test")
 
 
 def prepare(data: Path, labels: dict[str, Boxes], work: Path) -> Path:
