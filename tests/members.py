@@ -29,6 +29,18 @@ class Tiles:
         return self.images[tile]
 
 
+class Line(torch.nn.Module):
+    """A model so small that the loop is all that runs."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.poison = torch.nn.Conv2d(3, 2, 3), 1.0
+
+    def forward(self, images, targets):
+        with torch.autocast("cpu", enabled=False):
+            return {"loss": self.poison * self.conv(images / 255).square().mean()}
+
+
 def drawn_tiles(count=4, side=96):
     scenes = [draw_scene(np.random.default_rng(seed), side) for seed in range(count)]
     objects = [

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from members import Tiles, drawn_tiles, member
+from members import Line, Tiles, drawn_tiles, member
 from PIL import Image, ImageDraw
 from safetensors.torch import load_file, save_file
 from support import table
@@ -134,18 +134,6 @@ def test_a_training_stopped_mid_epoch_resumes_to_the_same_weights(tmp_path, monk
         member("oriented_rcnn", **chosen)[0], tiles, recipe, tmp_path / "b.pt", CPU
     )
     torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), atol=0, rtol=0)
-
-
-class Line(torch.nn.Module):
-    """A model so small that the loop is all that runs."""
-
-    def __init__(self):
-        super().__init__()
-        self.conv, self.poison = torch.nn.Conv2d(3, 2, 3), 1.0
-
-    def forward(self, images, targets):
-        with torch.autocast("cpu", enabled=False):
-            return {"loss": self.poison * self.conv(images / 255).square().mean()}
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])

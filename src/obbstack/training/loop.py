@@ -7,12 +7,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
-from torch.utils.data import DataLoader
 
 from obbstack.errors import ObbstackError
 from obbstack.files import replacing
@@ -20,7 +18,8 @@ from obbstack.progress import Progress, log
 from obbstack.settings import Recipe
 from obbstack.training import team
 from obbstack.training.acceleration import can_replay, worth_compiling
-from obbstack.training.sampling import Batch, Batches, Tiles
+from obbstack.training.loading import own_parts
+from obbstack.training.sampling import Batches, Tiles
 from obbstack.training.step import Trainer
 
 LOOK_EVERY = 20  # steps between reading the losses, which makes the host wait for the device
@@ -62,21 +61,6 @@ def _resume(trainer: Trainer, path: Path) -> tuple[int, History]:
         part.load_state_dict(state[name])
     log.info("resuming from step %d", state["step"])
     return state["step"], state["history"]
-
-
-def _own_parts(batches: Batches, first_step: int, device: torch.device) -> Iterator[list[Batch]]:
-    """Yield this process's parts of each step's batch."""
-    (rank, processes), on_gpu = team.place(), device.type == "cuda"
-    count = batches.recipe.accumulate // processes
-    items = (
-        k
-        for k in range(first_step * count * processes, len(batches))
-        if k // count % processes == rank
-    )
-    workers = min(torch.get_num_threads(), 12) if on_gpu else 0
-    parts = iter(DataLoader(batches, None, sampler=items, num_workers=workers, pin_memory=on_gpu))
-    while step := list(islice(parts, count)):
-        yield step
 
 
 def _status(history: History, epoch: int, epochs: int) -> str:
@@ -122,7 +106,7 @@ def train(
     failures = 0
     saved = looked = time.monotonic()
     with _noting_termination() as terminating:
-        for done, parts in enumerate(_own_parts(batches, first, device), first + 1):
+        for done, parts in enumerate(own_parts(batches, first, device), first + 1):
             losses.append(trainer.step(done - 1, parts))
             epoch, epoch_over = math.ceil(done / per_epoch), done % per_epoch == 0
             if (
@@ -134,7 +118,7 @@ def train(
             recent, now = torch.stack(losses).cpu(), time.monotonic()
             for loss in recent.tolist():
                 failures = failures + 1 if math.isnan(loss) else 0
-            if team.anyone(failures >= min(LOOK_EVERY, total) or not trainer.is_finite(), device):
+            if team.anyone(failures >= min(LOOK_EVERY, total) or not trainer.is_finite()):
                 kept = f" The last good checkpoint is {checkpoint}." if checkpoint.exists() else ""
                 raise ObbstackError(
                     f"the loss is no longer finite at step {done}; lower learning_rate.{kept}"
@@ -147,12 +131,10 @@ def train(
                         "seconds": round((now - looked) / len(recent), 4),
                     }
                 )
-            if epoch_over and team.anyone(
-                rank == 0 and after_epoch(epoch, result, history), device
-            ):
+            if epoch_over and team.anyone(rank == 0 and after_epoch(epoch, result, history)):
                 break
             progress.update(done, _status(history, epoch, recipe.epochs))
-            stopping = team.anyone(terminating.is_set(), device)
+            stopping = team.anyone(terminating.is_set())
             due = done < total and now - saved >= (
                 SHORTEST_EPOCH_SECONDS if epoch_over else CHECKPOINT_SECONDS
             )

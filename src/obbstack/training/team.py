@@ -1,12 +1,23 @@
 """Training one member in several processes, one for each GPU."""
 
+import logging
 import multiprocessing
 import tempfile
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import distributed
+
+from obbstack.errors import ObbstackError
+from obbstack.progress import log
+
+# The others wait while the first process scores val, for which NCCL would allow ten minutes. So
+# flags go through the host, where a long wait is safe: a process that dies is noticed at once.
+LONGEST_WAIT = timedelta(days=1)
+_hosts: Any = None  # the process group for that
 
 
 def place() -> tuple[int, int]:
@@ -18,12 +29,12 @@ def place() -> tuple[int, int]:
     )
 
 
-def anyone(flag: bool, device: torch.device) -> bool:
+def anyone(flag: bool) -> bool:
     """Whether any process has raised the flag, so that all act on it at the same step."""
     if place()[1] == 1:
         return flag
-    count = torch.tensor(float(flag), device=device)
-    distributed.all_reduce(count)
+    count = torch.tensor(float(flag))
+    distributed.all_reduce(count, group=_hosts)
     return bool(count)
 
 
@@ -34,7 +45,9 @@ def _join(
     meeting: str,
     threads: int,
     exact: bool,
+    logs: list[str],
 ) -> None:
+    global _hosts
     device = devices[rank]
     torch.set_num_threads(threads)
     torch.use_deterministic_algorithms(exact)
@@ -44,9 +57,17 @@ def _join(
         "nccl" if device.type == "cuda" else "gloo", meeting, world_size=len(devices), rank=rank
     )
     try:
+        _hosts = distributed.new_group(backend="gloo", timeout=LONGEST_WAIT)
         work(device)
+    except Exception as error:
+        if rank:  # all that the first process learns is that this one has gone
+            for file in logs:
+                log.addHandler(logging.FileHandler(file, encoding="utf-8"))
+            log.error("process %d: %s", rank, error, exc_info=not isinstance(error, ObbstackError))
+        raise
     finally:
         distributed.destroy_process_group()
+        _hosts = None
 
 
 def run_on(devices: Sequence[torch.device], work: Callable[[torch.device], None]) -> None:
@@ -56,6 +77,7 @@ def run_on(devices: Sequence[torch.device], work: Callable[[torch.device], None]
     shared = (
         max(1, torch.get_num_threads() // len(devices)),
         torch.are_deterministic_algorithms_enabled(),
+        [each.baseFilename for each in log.handlers if isinstance(each, logging.FileHandler)],
     )
     with tempfile.TemporaryDirectory() as scratch:
         meeting, spawn = f"file://{Path(scratch, 'meeting')}", multiprocessing.get_context("spawn")
