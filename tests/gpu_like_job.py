@@ -62,4 +62,5 @@ def wait_for_the_dead(_device):
 
 if __name__ == "__main__":
     log.addHandler(logging.FileHandler("job.log"))
+    torch.set_num_threads(2)  # as a job does; a pool of them is then rebuilt in every worker
     team.run_on([torch.device("cpu")] * int(sys.argv[2]), globals()[sys.argv[1]])

@@ -31,8 +31,16 @@ def _heed_only_the_trainer(_worker: int) -> None:
             pass
         os._exit(0)
 
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     threading.Thread(target=wait, daemon=True).start()
+
+
+def _started(loader: DataLoader[Batch]) -> Iterator[Batch | ObbstackError]:
+    """Block SIGTERM before the fork, so that it is blocked in every thread that a worker gets."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        return iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _shared(part: Batch) -> Batch | ObbstackError:
@@ -68,7 +76,7 @@ def own_parts(batches: Batches, first_step: int, device: torch.device) -> Iterat
         prefetch_factor=AHEAD if workers else None,
     )
     step = []
-    for part in loader:
+    for part in _started(loader):
         if isinstance(part, ObbstackError):
             raise part
         step.append(part)
