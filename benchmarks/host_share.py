@@ -15,7 +15,6 @@ import torch
 from member_feeding import member_of, stored, tiling_of
 from member_work import Case
 from timing import best_of
-from torch.utils.data import DataLoader
 
 from obbstack.detectors.base import Candidates
 from obbstack.imagery.merging import merge_stored
@@ -23,6 +22,7 @@ from obbstack.imagery.scenes import Scene
 from obbstack.imagery.store import TileStore
 from obbstack.presets import MODELS
 from obbstack.settings import Merging, Radiometry
+from obbstack.training import loading
 from obbstack.training.detection import Member
 from obbstack.training.devices import keep_freed_memory, mixed_precision
 from obbstack.training.inference import GPU_BATCH_PIXELS
@@ -37,7 +37,8 @@ def training_stages(case: Case, store: TileStore) -> dict[str, float]:
     size = batches.recipe.batch
     steps = range(max(2, SAMPLES // size))
     drawing = best_of(lambda: [batches[k].warp for k in steps])
-    loader = iter(DataLoader(batches, None, num_workers=1))
+    loading.worker_count = lambda _: 1  # a CPU would have none
+    loader = loading.own_parts(batches, 0, case.device)
     next(loader)
     started = time.process_time()  # of this process alone, and not of the worker
     for _ in steps:
