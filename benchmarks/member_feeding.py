@@ -5,7 +5,7 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -62,10 +62,12 @@ def _repeat_scene(index: Path, tiles: int) -> None:
 @contextmanager
 def stored(case: Case, tiles: int) -> Iterator[TileStore]:
     allowed = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, sorted(allowed)[:CORES])
-    torch.set_num_threads(min(CORES, len(allowed)))
-    with tempfile.TemporaryDirectory() as scratch:
-        index = Path(scratch, "tiles.parquet")
+    with ExitStack() as stack:
+        stack.callback(os.sched_setaffinity, 0, allowed)  # the peers come next, and get every core
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        os.sched_setaffinity(0, sorted(allowed)[:CORES])
+        torch.set_num_threads(min(CORES, len(allowed)))
+        index = Path(stack.enter_context(tempfile.TemporaryDirectory()), "tiles.parquet")
         _write_scene(case, index)
         _repeat_scene(index, tiles)
         yield TileStore(index)

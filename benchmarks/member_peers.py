@@ -66,7 +66,7 @@ def oriented_det(case: Case, mode: str, half: bool) -> Work:
     return _work(model, loss, lambda: model(list(images)), mode, half, images)
 
 
-def ultralytics(case: Case, mode: str) -> Work:
+def ultralytics(case: Case, mode: str, compiling: bool) -> Work:
     """It has none of our architectures. YOLO11x, with 59 million parameters, is nearest to RTMDet-L."""
     os.environ["YOLO_OFFLINE"] = "1"
     from ultralytics.cfg import get_cfg
@@ -84,7 +84,15 @@ def ultralytics(case: Case, mode: str) -> Work:
         "cls": rows[:, 5:],
         "bboxes": torch.cat([rows[:, :4] / case.tiles.tile, rows[:, 4:5] % (torch.pi / 2)], 1),
     }
-    return _work(model, lambda: model(batch)[0].sum(), lambda: model(images), mode, True, images)
+    if compiling and mode == "infer":
+        with torch.no_grad(), torch.autocast(images.device.type, torch.bfloat16):
+            model.eval()(images)  # it keeps its anchors, and making them would break the graph
+    run = torch.compile(model) if compiling else model  # as its `compile=True` does
+
+    def loss() -> torch.Tensor:
+        return model.loss(batch, run(images))[0].sum()
+
+    return _work(model, loss, lambda: run(images), mode, True, images)
 
 
 def peers(case: Case, mode: str) -> Iterator[tuple[str, Callable[[], Work]]]:
@@ -93,4 +101,6 @@ def peers(case: Case, mode: str) -> Iterator[tuple[str, Callable[[], Work]]]:
         yield "oriented-det, its own config", partial(ours, False)
         yield "oriented-det, bfloat16", partial(ours, True)
     if case.model == "rtmdet":
-        yield "Ultralytics YOLO11x, bfloat16", partial(ultralytics, case, mode)
+        yield "Ultralytics YOLO11x, bfloat16", partial(ultralytics, case, mode, False)
+    if case.model == "rtmdet" and case.compile:
+        yield "Ultralytics YOLO11x, bfloat16, compiled", partial(ultralytics, case, mode, True)

@@ -131,6 +131,11 @@ def prepare(model: str, mode: str, args: argparse.Namespace) -> None:
         print(f"{model} {name}: compiled at {settle() - started:.0f} s", file=sys.stderr)
         release()
     _prepared["case"] = case
+    for name, make in rivals(case, mode, args).items():
+        if name.endswith(", compiled"):
+            with redirect_stdout(sys.stderr):
+                rates([make()], 0)
+            release()
 
 
 def measure(model: str, mode: str, args: argparse.Namespace) -> dict:

@@ -22,7 +22,7 @@ from obbstack.training.detection import Member
 from obbstack.training.inference import Predictor
 from obbstack.training.scene_detection import SceneMember, detect_scenes
 
-CPU = torch.device("cpu")
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 TILINGS = Tiling(64, 16), Tiling(96, 32)
 
 
@@ -47,11 +47,11 @@ def test_a_crowded_tile_is_looked_at_again_and_a_cap_is_reported(caplog):
     crowd, calm = np.zeros((2, 150, 180, 3), np.uint8)
     crowd[::3, ::3], calm[5, 5] = 200, 200
     assert np.bincount(
-        Predictor(BrightPixels(), Inference(), CPU)([calm, crowd]).tile
+        Predictor(BrightPixels(), Inference(), DEVICE)([calm, crowd]).tile
     ).tolist() == [1, 3000]
     assert not caplog.text
     assert np.bincount(
-        Predictor(BrightPixels(), Inference(max_detections=300), CPU)([calm, crowd]).tile
+        Predictor(BrightPixels(), Inference(max_detections=300), DEVICE)([calm, crowd]).tile
     ).tolist() == [1, 300]
     assert "1 tiles reached the cap" in caplog.text
 
@@ -60,7 +60,7 @@ def test_a_crowded_tile_is_looked_at_again_and_a_cap_is_reported(caplog):
 def test_every_view_maps_back_to_the_same_box(views):
     tile = np.zeros((40, 90, 3), np.uint8)
     tile[7, 61] = 204
-    found = Predictor(BrightPixels(), Inference(views=views), CPU)([tile])
+    found = Predictor(BrightPixels(), Inference(views=views), DEVICE)([tile])
     assert same_shape(found.corners, [61.5, 7.5, 2, 2, 0])
     assert found.score == pytest.approx([0.8])
 
@@ -69,7 +69,7 @@ def test_every_view_maps_back_to_the_same_box(views):
 def test_long_objects_are_also_sought_at_half_size(halve_from, sides):
     tile = np.zeros((40, 90, 3), np.uint8)
     tile[6:8, 60:62] = 204
-    found = Predictor(BrightPixels(), Inference(nms_iou=0.9, halve_from=halve_from), CPU)([tile])
+    found = Predictor(BrightPixels(), Inference(nms_iou=0.9, halve_from=halve_from), DEVICE)([tile])
     assert sorted(np.ptp(found.corners[..., 0], axis=1)) == pytest.approx([2] * 4 + sides)
     assert found.corners.mean((0, 1)) == pytest.approx([61, 7])
 
@@ -87,7 +87,7 @@ def starry_scenes(folder, seed, count=9):
 
 
 def scene_member(tiling, pixels_per_batch=1000, **settings):
-    member = Member(BrightPixels(), ("star",), Inference(**settings), CPU)
+    member = Member(BrightPixels(), ("star",), Inference(**settings), DEVICE)
     member.predictor.pixels_per_batch = pixels_per_batch
     return SceneMember(member, tiling, Merging())
 

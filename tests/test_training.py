@@ -136,6 +136,32 @@ def test_a_training_stopped_mid_epoch_resumes_to_the_same_weights(tmp_path, monk
     torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), atol=0, rtol=0)
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("model", [*MODELS, "swin"])
+def test_a_deterministic_gpu_repeats_weights_and_detections_though_stopped(
+    model, tmp_path, monkeypatch, request
+):
+    tiles, chosen = drawn_tiles(6, 128), {"epochs": 4, "batch": 2}
+    if model == "swin":
+        model, chosen["backbone"] = "oriented_rcnn", "swin"
+
+    def trained(checkpoint):
+        detector, recipe, _ = member(model, **chosen)
+        detector, _ = loop.train(detector, tiles, recipe, tmp_path / checkpoint, gpu)
+        found = Predictor(detector, Inference(score_floor=1e-3), gpu)(tiles.images)
+        assert len(found.score)
+        return detector.state_dict(), found
+
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))  # so as not to queue for the GPU's lock
+    with claim_devices("cuda", 1, deterministic=True) as (gpu,):
+        unbroken = trained("a.pt")
+        after_step(monkeypatch, 3, lambda _: os.kill(os.getpid(), signal.SIGTERM))
+        with pytest.raises(ObbstackError, match="told to stop at step 4"):
+            trained("b.pt")
+        torch.testing.assert_close(trained("b.pt"), unbroken, atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
 def test_one_bad_batch_is_skipped_and_a_step_equals_a_plain_one(optimizer):
     recipe = Recipe(
