@@ -1,6 +1,7 @@
-"""Small members, and drawn tiles for them to learn."""
+"""Small members, drawn tiles for them to learn, and the device that they run on."""
 
 import numpy as np
+import pytest
 import torch
 
 from obbstack.demo import draw_scene
@@ -8,6 +9,9 @@ from obbstack.geometry.rectangles import to_rectangles
 from obbstack.presets import architecture, preset
 from obbstack.settings import Recipe, group_of
 from obbstack.training.weights import build
+
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 
 
 class Tiles:
@@ -51,6 +55,8 @@ def drawn_tiles(count=4, side=96):
 
 
 def member(model, classes=2, **chosen):
+    if model == "swin":
+        model, chosen["backbone"] = "oriented_rcnn", "swin"
     torch.manual_seed(0)
     settings = preset(model, "small", {"pretrained": False, "backbone": "resnet10t"} | chosen)
     network = group_of(architecture(model).network, settings)

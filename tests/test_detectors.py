@@ -4,6 +4,7 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 import torch
+from members import DEVICE
 from support import corners, random_boxes, shapely_iou
 from torch.nn import functional as F
 
@@ -20,8 +21,6 @@ from obbstack.presets import MODELS, architecture, preset
 from obbstack.settings import Network, ReDetNetwork, group_of
 from obbstack.training.sampling import pad_targets
 from obbstack.training.weights import build
-
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 @pytest.fixture(autouse=True)

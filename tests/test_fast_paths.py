@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from members import drawn_tiles, member
+from members import DEVICE, drawn_tiles, member, needs_gpu
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional as F
 
@@ -21,10 +21,6 @@ from obbstack.training import acceleration, devices
 from obbstack.training.inference import Predictor
 from obbstack.training.sampling import Batches
 from obbstack.training.step import Trainer, augment
-
-ON_GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
-needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 
 
 @pytest.fixture
@@ -169,8 +165,6 @@ def test_the_gpus_branches_give_the_cpus_shapes_and_stay_on_the_device(model, tr
 def trainer_and_parts(model, static=True, compiling=False):
     """A rate of nearly nothing keeps the weights still, so that errors do not grow with the steps."""
     chosen = {"batch": 4, "accumulate": 2, "optimizer": "sgd", "learning_rate": 1e-12}
-    if model == "swin":
-        model, chosen["backbone"] = "oriented_rcnn", "swin"
     detector, recipe, _ = member(model, **chosen)
     detector.static, batches = static, Batches(drawn_tiles(8, 128), recipe, one_shape=True)
     compile_for = batches.least_labels if compiling else None

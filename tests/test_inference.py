@@ -5,6 +5,7 @@ import threading
 import numpy as np
 import pytest
 import torch
+from members import DEVICE
 from PIL import Image
 from support import rows_of, same_shape, write_raster
 
@@ -22,7 +23,6 @@ from obbstack.training.detection import Member
 from obbstack.training.inference import Predictor
 from obbstack.training.scene_detection import SceneMember, detect_scenes
 
-DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 TILINGS = Tiling(64, 16), Tiling(96, 32)
 
 

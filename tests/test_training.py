@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from members import Line, Tiles, drawn_tiles, member
+from members import Line, Tiles, drawn_tiles, member, needs_gpu
 from PIL import Image, ImageDraw
 from safetensors.torch import load_file, save_file
 from support import table
@@ -136,14 +136,12 @@ def test_a_training_stopped_mid_epoch_resumes_to_the_same_weights(tmp_path, monk
     torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), atol=0, rtol=0)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_gpu
 @pytest.mark.parametrize("model", [*MODELS, "swin"])
 def test_a_deterministic_gpu_repeats_weights_and_detections_though_stopped(
     model, tmp_path, monkeypatch, request
 ):
     tiles, chosen = drawn_tiles(6, 128), {"epochs": 4, "batch": 2}
-    if model == "swin":
-        model, chosen["backbone"] = "oriented_rcnn", "swin"
 
     def trained(checkpoint):
         detector, recipe, _ = member(model, **chosen)
