@@ -26,6 +26,7 @@ rule index_scenes:
 
 
 use rule index_scenes as index_labels with:
+    localrule: True  # not inherited
     output:
         index="store/labels/{split}/{fingerprint}.parquet",
     log:

@@ -125,8 +125,13 @@ def test_the_demo_finishes_on_slurm_and_a_cancelled_training_resumes(tmp_path):
         for job in jobs
     }
     assert {rule for rule, gpu in asked if gpu} == {"train_member", "align_member", "detect_tiles"}
-    assert {rule for rule, gpu in asked if not gpu} >= {
+    # Jobs that only copy a file would wait longer in the queue than they work.
+    assert {rule for rule, gpu in asked if not gpu} == {
         "tile_scenes",
         "merge_tiles",
         "fit_ensemble",
+        "fuse_test",
+        "bundle_run",
+        "evaluate_run",
+        "write_report",
     }
