@@ -2,8 +2,10 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
+import tarfile
 import time
 import tomllib
 
@@ -12,9 +14,25 @@ import yaml
 from runs import REPOSITORY, TOY, Project
 
 
+def build(checkout, out, *options):
+    command = [sys.executable, "-m", "build", "--no-isolation", *options, "-o", out, checkout]
+    subprocess.run(command, check=True, capture_output=True)
+
+
+def test_a_source_archive_leaves_out_a_users_own_files(tmp_path):
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(REPOSITORY / name, tmp_path)
+    for name in ("src/obbstack/__init__.py", "survey/images/0.tif", "run/run.json", "config.yaml"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    build(tmp_path, tmp_path / "dist", "--sdist")
+    with tarfile.open(*tmp_path.glob("dist/*.tar.gz")) as archive:
+        packed = {name.split("/")[1] for name in archive.getnames()}
+    assert packed == {"pyproject.toml", "README.md", "LICENSE", ".gitignore", "PKG-INFO", "src"}
+
+
 def test_a_wheel_runs_the_workflow_from_any_directory(tmp_path):
-    build = [sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path / "dist", REPOSITORY]
-    subprocess.run(build, check=True, capture_output=True)
+    build(REPOSITORY, tmp_path / "dist")
     project = Project(tmp_path / "my project").create()
     install = [
         sys.executable,
@@ -30,7 +48,7 @@ def test_a_wheel_runs_the_workflow_from_any_directory(tmp_path):
     project.config["members"] = {"a": TOY}
     (tmp_path / "my env").symlink_to(sys.prefix)
     project.python = str(tmp_path / "my env" / os.path.relpath(sys.executable, sys.prefix))
-    project.run()
+    project.run(NUMBA_DISABLE_JIT="1")  # compiling again for this copy would double the time
     where = [sys.executable, "-c", "from obbstack.workflow import ROOT; print(ROOT)"]
     assert subprocess.check_output(where, env=project.env, text=True).strip() == str(
         project.code / "src/obbstack"
