@@ -66,7 +66,7 @@ def stored(case: Case, tiles: int) -> Iterator[TileStore]:
         stack.callback(os.sched_setaffinity, 0, allowed)  # the peers come next, and get every core
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         os.sched_setaffinity(0, sorted(allowed)[:CORES])
-        torch.set_num_threads(min(CORES, len(allowed)))
+        torch.set_num_threads(min(CORES, torch.get_num_threads()))
         index = Path(stack.enter_context(tempfile.TemporaryDirectory()), "tiles.parquet")
         _write_scene(case, index)
         _repeat_scene(index, tiles)

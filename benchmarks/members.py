@@ -45,12 +45,12 @@ def release() -> None:
     torch.cuda.empty_cache()
 
 
-def rates(works: list[Work], seconds: float) -> list[dict]:
+def rates(works: list[Work], seconds: float, turns: int | None) -> list[dict]:
     """Return images a second in the middle one of some spells, and the peak megabytes on a GPU.
 
     Several works take short turns, so that a machine whose speed drifts treats them alike.
     """
-    turns = 9 if len(works) > 1 else 3
+    turns = turns or (9 if len(works) > 1 else 3)
     if ON_GPU:
         torch.cuda.reset_peak_memory_stats()
     repeats, spells = [], [[] for _ in works]
@@ -102,7 +102,7 @@ def time_peer(name: str, model: str, mode: str, args: argparse.Namespace) -> dic
         work = rivals(_prepared["case"], mode, args)[name]()
         if ON_GPU:
             work[0]()  # cuDNN tries its algorithms, in memory that should not count
-        (timed,) = rates([work], args.seconds)
+        (timed,) = rates([work], args.seconds, args.turns)
     return timed | {"megabytes": timed["megabytes"] and timed["megabytes"] - ours}
 
 
@@ -134,7 +134,7 @@ def prepare(model: str, mode: str, args: argparse.Namespace) -> None:
     for name, make in rivals(case, mode, args).items():
         if name.endswith(", compiled"):
             with redirect_stdout(sys.stderr):
-                rates([make()], 0)
+                rates([make()], 0, 1)
             release()
 
 
@@ -151,7 +151,7 @@ def measure(model: str, mode: str, args: argparse.Namespace) -> dict:
     # A GPU's peak memory must be that of one work alone.
     for names in [[name] for name in prefixes] if ON_GPU else [list(prefixes)]:
         works = [getattr(case, name)() for name in names]
-        for k, timed in enumerate(rates(works, seconds)):
+        for k, timed in enumerate(rates(works, seconds, args.turns)):
             row |= {prefixes[names[k]] + key: value for key, value in timed.items()}
             if args.profile:
                 profile(works[k], args.profile / f"{model}-{names[k]}.txt")
@@ -196,6 +196,7 @@ def options() -> argparse.Namespace:
     parser.add_argument(
         "--seconds", type=float, default=1.5 if ON_GPU else 6, help="for each figure"
     )
+    parser.add_argument("--turns", type=int, help="the spells that those seconds are cut into")
     parser.add_argument("--no-compile", action="store_true", help="time what short jobs get")
     parser.add_argument("--peers", action="store_true", help="needs oriented-det and ultralytics")
     parser.add_argument("--fed", action="store_true", help="also time from tile files on disk")

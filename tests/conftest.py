@@ -1,8 +1,11 @@
 import logging
 import os
 import shutil
+import sys
 
-os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side
+# Tests run side by side. Jobs choose their own threads, which must not spin on a shared core.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 if not shutil.which("nvidia-smi"):
     os.environ["TRITON_INTERPRET"] = "1"
 
@@ -16,6 +19,13 @@ from obbstack.progress import log
 def _fresh_logger():
     log.handlers, log.propagate = [], True
     log.setLevel(logging.INFO)
+
+
+@pytest.fixture(autouse=True)
+def _one_thread():
+    """A command that ran in this process has left torch with every core."""
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
 
 
 @pytest.fixture

@@ -14,7 +14,8 @@ from obbstack.settings import Inference
 from obbstack.training.found import Found, suppressed
 
 SCRIPT = Path(__file__).parent.parent / "benchmarks/members.py"
-BRIEF = ["--models=bbavectors", "--size=small", "--tile=96", "--seconds=0.01", "--no-compile"]
+BRIEF = ["--models=bbavectors", "--size=small", "--tile=96", "--no-compile"]
+BRIEF += ["--seconds=0.01", "--turns=1"]
 NOT_WITH_TORCH_OR_TIMM = ["numba", "pyarrow", "shapely", "rasterio", "pydantic", "pandas"]
 
 
