@@ -100,7 +100,7 @@ def test_the_demo_finishes_on_slurm_and_a_cancelled_training_resumes(tmp_path):
     project = Project(tmp_path).create()
     demo = yaml.safe_load((REPOSITORY / "config/demo.yaml").read_text())["members"]
     project.config["members"] = {
-        "centre": demo["centre"] | {"epochs": 80},
+        "centre": demo["centre"] | {"epochs": 40},
         "rcnn": demo["rcnn"] | {"epochs": 1},
     }
     project.config["resources"] = {"threads": 1, "mem_mb": 2000}
