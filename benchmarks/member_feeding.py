@@ -93,8 +93,8 @@ def train(case: Case, images: int) -> float:
 def infer(case: Case, images: int) -> float:
     """Images a second, from the files to boxes merged by scene."""
     member, batch = member_of(case), case.inference_batch
-    images += -images % batch
-    with stored(case, max(images, 2 * batch)) as store:
+    images = max(images + -images % batch, 2 * batch)
+    with stored(case, images) as store:
         for count in (2 * batch, images):  # the first loads numba's code
             started = time.perf_counter()
             merge_stored(member.detect_stored(store, np.arange(count)), store, Merging())

@@ -15,7 +15,7 @@ from obbstack.training.found import Found, suppressed
 
 SCRIPT = Path(__file__).parent.parent / "benchmarks/members.py"
 BRIEF = ["--models=bbavectors", "--size=small", "--tile=96", "--no-compile"]
-BRIEF += ["--seconds=0.01", "--turns=1"]
+BRIEF += ["--seconds=0", "--turns=1"]  # the least work, however fast the machine is
 NOT_WITH_TORCH_OR_TIMM = ["numba", "pyarrow", "shapely", "rasterio", "pydantic", "pandas"]
 
 
@@ -30,7 +30,8 @@ def test_both_modes_are_timed_whole_alone_and_from_files():
     found = rows("--fed")
     assert [row["mode"] for row in found] == ["train", "infer"]
     for row in found:
-        assert all(row[f"{part}images_per_s"] > 0 for part in ("", "dense_", "fed_"))
+        for part in ("", "dense_", "fed_"):
+            assert row[f"{part}images_per_s"] > 0, (row["mode"], part)
 
 
 def test_it_needs_only_torch_timm_and_numpy(tmp_path):
