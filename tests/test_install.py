@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import tarfile
-import time
 import tomllib
 
 import pytest
@@ -122,7 +121,6 @@ def test_the_demo_finishes_on_slurm_and_a_cancelled_training_resumes(tmp_path):
 
     next(line for line in process.stderr if line.startswith("train_member centre: 8 tiles"))
     (tmp_path / "config.yaml").write_text("edited: [while the run is live")
-    time.sleep(3)
     slurm(
         "scancel",
         re.search(r"(\d+) rule_train_member_wildcards_centre", slurm("squeue", "-o", "%i %k"))[1],

@@ -94,18 +94,20 @@ def train(
     compile_for = batches.least_labels if long else None
     trainer = Trainer(model, recipe, batches.side, per_epoch, device, compile_for)
     first, history = _resume(trainer, checkpoint)
-    log.info(
-        "%d tiles, %d labels in them, %d steps of %d samples at %d pixels, on %s",
-        *(len(batches.usable), len(tiles.all_objects), total, recipe.batch, batches.side, device),
-    )
-    if long:
-        log.info("compiling, which takes a few minutes unless an earlier job has done it")
     result = cast(Model, trainer.average)
     progress = Progress("step", total, first)
     losses = []
     failures = 0
     saved = looked = time.monotonic()
     with _noting_termination() as terminating:
+        # Said only now, so that whoever has read it can stop the job and keep its progress.
+        log.info(
+            "%d tiles, %d labels in them, %d steps of %d samples at %d pixels, on %s",
+            *(len(batches.usable), len(tiles.all_objects), total, recipe.batch),
+            *(batches.side, device),
+        )
+        if long:
+            log.info("compiling, which takes a few minutes unless an earlier job has done it")
         for done, parts in enumerate(own_parts(batches, first, device), first + 1):
             losses.append(trainer.step(done - 1, parts))
             epoch, epoch_over = math.ceil(done / per_epoch), done % per_epoch == 0
