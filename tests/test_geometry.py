@@ -4,12 +4,13 @@ import shapely
 from support import corners, random_boxes, same_shape, shapely_iou
 
 import obbstack
+from obbstack.formats.rows import quadrilateral
 from obbstack.geometry.averaging import average_rectangles
 from obbstack.geometry.components import components
 from obbstack.geometry.moments import equivalent_rectangles
 from obbstack.geometry.neighbours import _by_falling, leaders, overlapping_pairs
 from obbstack.geometry.overlap import areas, hulls, iou_inside, paired_iou
-from obbstack.geometry.rectangles import to_corners, to_rectangles, untangle
+from obbstack.geometry.rectangles import TIE, to_corners, to_rectangles, untangle
 
 KNOWN_IOUS = [
     ([311.25, 207.5, 173.3, 121.9, 54.7], [311.25, 207.5, 174.3, 121.9, 54.7], 0.99426277),
@@ -89,14 +90,16 @@ def test_iou_of_free_quadrilaterals_equals_shapely(frame):
     np.testing.assert_allclose(paired_iou(first, second), shapely_iou(first, second), atol=1e-8)
 
 
-def test_fitted_rectangle_is_the_smallest_that_encloses():
-    points = quadrilaterals(np.random.default_rng(2), 2000)
-    rectangles, shapes = to_rectangles(points), shapely.polygons(points)
-    np.testing.assert_allclose(
-        rectangles[:, 2] * rectangles[:, 3],
-        shapely.area(shapely.oriented_envelope(shapes)),
-        rtol=1e-7,
-    )
+@pytest.mark.parametrize("count", [3, 4, 5, 12, 200])
+def test_fitted_rectangle_is_the_smallest_that_encloses(count):
+    rng = np.random.default_rng(2)
+    points = rng.normal(0, 1, (1000, count, 2)) @ rng.normal(0, 10, (1000, 2, 2)) + 4e6
+    rectangles = to_rectangles(np.array([quadrilateral(outline) for outline in points]))
+    smallest = shapely.area(shapely.oriented_envelope(shapely.multipoints(points - 4e6)))
+    excess = rectangles[:, 2] * rectangles[:, 3] / smallest - 1
+    assert excess.min() > -1e-5
+    assert excess.max() < TIE
+    shapes = shapely.multipoints(points)
     assert shapely.covers(
         shapely.buffer(shapely.polygons(to_corners(rectangles)), 1e-6), shapes
     ).all()
@@ -104,13 +107,43 @@ def test_fitted_rectangle_is_the_smallest_that_encloses():
     assert ((rectangles[:, 4] >= 0) & (rectangles[:, 4] < np.pi)).all()
 
 
-@pytest.mark.parametrize("order", [[0, 1, 2, 3], [1, 2, 3, 0], [3, 2, 1, 0]])
-def test_corner_order_does_not_change_the_rectangle(order):
-    np.testing.assert_allclose(
-        to_rectangles(corners([30, 25, 40, 10, 0])[:, order].copy()),
-        [[30, 25, 40, 10, 0]],
-        atol=1e-9,
+def drawn_outlines(rng, points, count=1500):
+    """Roughly round outlines on whole pixels. Many have two smallest rectangles."""
+    turn = (np.arange(points) + rng.uniform(-0.3, 0.3, (count, points))) * 2 * np.pi / points
+    ring = np.stack([np.cos(turn), np.sin(turn)], -1) * rng.uniform(6, 30, (count, 1, 2))
+    return (ring + rng.uniform(50, 5000, (count, 1, 2))).round()
+
+
+SAVED_AGAIN = {
+    "from another corner": lambda points: np.roll(points, 1, 1),
+    "wound the other way": lambda points: points[:, ::-1].copy(),
+    "through degrees": lambda points: (
+        points + np.random.default_rng(0).normal(0, 1e-7, points.shape)
+    ),
+}
+
+
+@pytest.mark.parametrize("saved", SAVED_AGAIN)
+@pytest.mark.parametrize("points", [3, 4, 5, 8])
+def test_the_way_an_outline_is_saved_does_not_change_its_rectangle(points, saved):
+    outlines = drawn_outlines(np.random.default_rng(points), points)
+    first, again = (
+        to_corners(to_rectangles(np.array([quadrilateral(outline) for outline in each])))
+        for each in (outlines, SAVED_AGAIN[saved](outlines))
     )
+    assert np.linalg.norm(first[:, :, None] - again[:, None], axis=-1).min(2).max() < 1e-3
+
+
+def test_of_two_smallest_rectangles_the_one_on_the_longer_edge_is_taken():
+    triangle = [[0, 0], [10, 0], [4, 6]]  # a rectangle on any side has an area of 60
+    assert same_shape(quadrilateral(triangle), [5, 3, 10, 6, 0])
+    as_four = np.array([[*triangle, triangle[-1]]], float)
+    np.testing.assert_allclose(to_rectangles(as_four), [[5, 3, 10, 6, 0]], atol=1e-9)
+
+
+@pytest.mark.parametrize("outline", [[[3, 4]], [[0, 0], [5, 5]], [[0, 0], [1, 2], [2, 4]] * 2])
+def test_an_outline_of_no_area_stays_so(outline):
+    assert areas(quadrilateral(outline)[None]) == 0
 
 
 def test_equivalent_rectangle_keeps_area_and_centroid_and_leaves_rectangles_alone():

@@ -11,7 +11,7 @@ from obbstack.arrays import Floats, Mask
 from obbstack.errors import InputError, some, suggest
 from obbstack.formats.options import Options
 from obbstack.geometry.overlap import areas
-from obbstack.geometry.rectangles import to_corners, untangle
+from obbstack.geometry.rectangles import enclose, to_corners, untangle
 from obbstack.names import class_key, composed
 from obbstack.progress import log
 from obbstack.table import Boxes, encode, positions
@@ -107,8 +107,11 @@ def quadrilateral(points: Any) -> Floats:
         raise ValueError("an outline needs finite corners")
     import shapely  # slow to import, and most formats never need it
 
-    box = shapely.oriented_envelope(shapely.multipoints(outline - outline[0]))
-    return np.resize(shapely.get_coordinates(box), (4, 2)) + outline[0]
+    hull = shapely.multipoints(outline).convex_hull
+    ring = shapely.get_coordinates(shapely.orient_polygons(hull))
+    if len(ring) < 4:  # a point or a line, which is reported with other boxes of no area
+        return np.resize(ring, (4, 2))
+    return enclose(ring[:-1])
 
 
 @contextmanager

@@ -4,7 +4,9 @@ import math
 
 import numpy as np
 
-from obbstack.arrays import Floats, Mask, compiled
+from obbstack.arrays import Floats, Mask, compiled, inner
+
+TIE = 1e-3  # rectangles whose areas differ by less than this share may be taken as equally small
 
 
 @compiled
@@ -26,6 +28,17 @@ def outlines(x: Floats, y: Floats, width: Floats, height: Floats) -> Floats:
     return to_corners(np.stack([x + width / 2, y + height / 2, width, height, 0.0 * x], axis=1))
 
 
+@inner
+def _cost(dx: float, dy: float, w: float, h: float) -> float:
+    """The area of a rectangle on the edge ``dx, dy``. ``w, h`` are its sides times that length.
+
+    Outlines often have two smallest rectangles, and neither corner order nor rounding may choose.
+    So the longer edge wins, by a lopsided measure that also tells mirror images apart.
+    """
+    square, lopsided = dx * dx + dy * dy, dx * dx + 0.13 * dx * dy + 0.9 * dy * dy
+    return w * h * (1 / square - TIE * lopsided / (w * w + h * h))
+
+
 @compiled
 def to_rectangles(corners: Floats) -> Floats:
     """Return the smallest enclosing rectangles, with ``w >= h`` and the angle in [0, pi)."""
@@ -42,9 +55,9 @@ def to_rectangles(corners: Floats) -> Floats:
             q1, q2, q3 = ys[1] * dx - xs[1] * dy, ys[2] * dx - xs[2] * dy, ys[3] * dx - xs[3] * dy
             p_low, p_high = min(0.0, p1, p2, p3), max(0.0, p1, p2, p3)
             q_low, q_high = min(0.0, q1, q2, q3), max(0.0, q1, q2, q3)
-            area = (p_high - p_low) * (q_high - q_low) / (dx * dx + dy * dy)
-            if area < least:  # false for the NaN of a repeated corner
-                least, ux, uy = area, dx, dy
+            cost = _cost(dx, dy, p_high - p_low, q_high - q_low)
+            if cost < least:  # false for the NaN of a repeated corner
+                least, ux, uy = cost, dx, dy
                 along, across = (p_low + p_high) / 2, (q_low + q_high) / 2
                 w, h = p_high - p_low, q_high - q_low
         square = ux * ux + uy * uy
@@ -58,6 +71,32 @@ def to_rectangles(corners: Floats) -> Floats:
         rectangles[i, 2], rectangles[i, 3] = w / length, h / length
         rectangles[i, 4] = angle if angle < math.pi else 0.0
     return rectangles
+
+
+@compiled
+def enclose(hull: Floats) -> Floats:
+    """Return the corners of the smallest rectangle about a convex ring that turns from x to y."""
+    count, points = len(hull), hull[:, 0] + 1j * hull[:, 1]
+    furthest, reach = np.zeros(3, np.int64), np.zeros(3)
+    least, corners = np.inf, np.full((4, 2), np.nan)
+    for first in range(count):
+        edge = points[(first + 1) % count] - points[first]
+        # Rotating calipers: the corner that lies furthest out on each side only ever moves on.
+        k, outward = first, edge
+        for side in range(3):
+            k, facing = max(k, furthest[side]), outward.conjugate()
+            while ((points[(k + 1) % count] - points[k % count]) * facing).real > 0:
+                k += 1
+            furthest[side], reach[side] = k, ((points[k % count] - points[first]) * facing).real
+            outward *= 1j
+        cost = _cost(edge.real, edge.imag, reach[0] + reach[2], reach[1])
+        if cost < least:
+            least = cost
+            for k in range(4):
+                offset = (reach[0] if k in (1, 2) else -reach[2]) + 1j * reach[1] * (k >= 2)
+                corner = points[first] + offset / edge.conjugate()
+                corners[k, 0], corners[k, 1] = corner.real, corner.imag
+    return corners
 
 
 @compiled
