@@ -97,6 +97,9 @@ def time_peer(name: str, model: str, mode: str, args: argparse.Namespace) -> dic
         prepare(model, mode, args)
     release()
     torch.backends.cudnn.benchmark = True
+    # cuDNN would keep the untried algorithms of earlier calls. This flag means nothing in
+    # bfloat16, but is part of the key under which they are kept.
+    torch.backends.cudnn.allow_tf32 = "bfloat16" not in name
     ours = torch.cuda.memory_allocated() / 2**20 if ON_GPU else 0
     with redirect_stdout(sys.stderr):
         work = rivals(_prepared["case"], mode, args)[name]()
