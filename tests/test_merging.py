@@ -107,9 +107,12 @@ def mended_slowly(found, index):
             )
 
 
+@pytest.mark.parametrize("growth", [1, 30])
 @pytest.mark.parametrize("seed", range(3))
-def test_mending_equals_its_definition(seed):
+def test_mending_equals_its_definition(seed, growth):
     found, store = seamed(seed)
+    some = found.corners[::10]
+    some += (growth - 1) * (some - some.mean(1, keepdims=True))  # far beyond their tiles
     mended = merge_stored(found, store, Merging(merge_iou=1))
     scenes, shapes, scores = zip(*mended_slowly(found, store.index), strict=True)
     assert len(mended) < 0.8 * len(found)
@@ -117,6 +120,19 @@ def test_mending_equals_its_definition(seed):
     expected = shapely.get_coordinates(shapes).reshape(-1, 5, 2)[:, :4]
     differences = np.abs(mended.corners[:, :, None] - expected[:, None]).sum(-1).min(-1)
     assert differences.max() < 1e-6
+
+
+def test_a_box_larger_than_its_tile_meets_only_those_of_the_tiles_around(monkeypatch):
+    search, met = merging.overlapping_pairs, []
+
+    def counted(*arguments):
+        met.append(search(*arguments))
+        return met[-1]
+
+    monkeypatch.setattr(merging, "overlapping_pairs", counted)
+    merged([[500, 500, 1e6, 1e6, 0]] * 50, 0.9, 824 * np.arange(50), width=824 * 50 + 200)
+    ((i, j, _),) = met
+    assert np.abs(i - j).max() == 1
 
 
 @pytest.mark.parametrize("at_once", [1, 100])

@@ -24,10 +24,20 @@ SAME_OBJECT = 0.5  # IoU of two boxes inside the ground that both their tiles sh
 BOXES_AT_ONCE = 30_000  # so that the working arrays stay in a core's cache
 
 
+def _searched(corners: Floats, windows: Floats) -> Floats:
+    """Return where each box's partners may lie. Only ground in its tile counts, so one that is
+    larger than the tile, as a barely trained member's can be, need not meet the whole scene's.
+    """
+    bounds, size = bounds_of(corners, np.arange(len(corners))), windows[:, 2:] - windows[:, :2]
+    giant, searched = (bounds[:, 2:4] - bounds[:, :2] > size).any(1), corners.copy()
+    searched[giant] = outlines(*windows[giant, :2].T, *size[giant].T)
+    return searched
+
+
 def _same_objects(boxes: Boxes, windows: Floats, cut: Mask) -> tuple[Ints, Ints]:
     """Pair cut boxes with boxes from other tiles that show the same object about as surely."""
-    pieces, group = np.flatnonzero(cut), boxes.group
-    i, j, _ = overlapping_pairs(boxes.corners[pieces], group[pieces], boxes.corners, group)
+    pieces, group, searched = np.flatnonzero(cut), boxes.group, _searched(boxes.corners, windows)
+    i, j, _ = overlapping_pairs(searched[pieces], group[pieces], searched, group)
     i = pieces[i]
     plausible = (windows[i] != windows[j]).any(1) & (2 * boxes.score[j] >= boxes.score[i])
     i, j = i[plausible], j[plausible]
