@@ -12,9 +12,18 @@ from dataclasses import replace
 import numpy as np
 import pyogrio
 import pytest
+import shapely
 from PIL import Image
 from runs import TOY, Project
-from support import rows_of, simulated_labels, simulated_member, utm, write_raster
+from support import (
+    rows_of,
+    simulated_labels,
+    simulated_member,
+    table,
+    utm,
+    write_layer,
+    write_raster,
+)
 
 from obbstack.formats import parquet
 from obbstack.formats.writing import write
@@ -158,3 +167,32 @@ def test_an_imported_member_stacks_beside_a_trained_one(tmp_path):
     }
     assert (rows["theirs"], rows["ensemble"] > 0.5) == (1, True)
     assert json.loads((project.out / "bundle/bundle.json").read_text())["model"]["members"] == ["a"]
+
+
+def test_default_epochs_count_only_the_tiles_that_are_trained_on(tmp_path):
+    project, areas = Project(tmp_path).create(), []
+    (project.code / "src/sitecustomize.py").write_text(
+        "import obbstack.presets\nobbstack.presets.SMALL_SAMPLES = 200"
+    )
+    # Of 20 tiles, 4 lie outside the area and 6 are nodata. Half of the others hold a ship.
+    pixels, ships = np.full((64, 1280, 3), 90, np.uint8), np.arange(4, 9) * 64 + 32
+    pixels[:, 14 * 64 :] = 0
+    dataset = {"images": {}, "labels": {}, "area": "area.gpkg"}
+    for k, split in enumerate(["train", "val", "test"]):
+        (tmp_path / split).mkdir()
+        write_raster(tmp_path / split / "s.tif", pixels // (k + 1), nodata=0, **utm(0, 99 * k, 1))
+        areas.append(shapely.box(4 * 64 + 1, 99 * k - 64, 1280, 99 * k))
+        dataset["images"][split], dataset["labels"][split] = split, "ships.csv"
+    write(table([[x, 32, 30, 20, 0] for x in ships]), tmp_path / "ships.csv")
+    write_layer(tmp_path / "area.gpkg", areas)
+    member = TOY | {"tile": 64, "overlap": 0, "scales": 1, "batch": 5}
+    del member["epochs"]
+    members = {"all": member, "held": member | {"empty_tiles": False}}
+    project.config |= {"dataset": dataset, "members": members}
+    project.run("--until", "train_member")
+    for name, epochs in {"all": 20, "held": 40}.items():
+        (file,) = project.out.glob(f"store/*/{name}/*/training.json")
+        about = json.loads(file.read_text())
+        assert (about["epochs"], 5 * about["history"][-1]["step"]) == (epochs, 200)
+    members["all"] = member | {"epochs": 10}  # what all 20 tiles would give
+    assert "train_member all" in project.jobs()

@@ -113,6 +113,13 @@ def pad_targets(objects: list[NDArray[np.float32]], least: int = 0) -> Targets:
     return Targets(*map(torch.from_numpy, columns))
 
 
+def usable_tiles(tiles: Tiles, empty_too: bool) -> NDArray[np.int64]:
+    counts = np.diff(tiles.first_object)
+    if not counts.any():
+        raise InputError("no training tile holds an object; check the labels, tile and scales")
+    return np.flatnonzero((counts > 0) | empty_too)
+
+
 class Batches(Dataset[Batch]):
     """Item ``step * accumulate + part`` is that part of that step's batch.
 
@@ -122,9 +129,7 @@ class Batches(Dataset[Batch]):
     def __init__(self, tiles: Tiles, recipe: Recipe, one_shape: bool = False) -> None:
         self.tiles, self.recipe = tiles, recipe
         counts = np.diff(tiles.first_object)
-        if not counts.any():
-            raise InputError("no training tile holds an object; check the labels, tile and scales")
-        self.usable = np.flatnonzero((counts > 0) | recipe.empty_tiles)
+        self.usable = usable_tiles(tiles, recipe.empty_tiles)
         self.share = np.ones(len(self.usable))
         if recipe.crop:  # a crop shows only a part, so fuller tiles are drawn more often
             owner = np.repeat(np.arange(len(counts)), counts)

@@ -158,8 +158,8 @@ def check(plan: Plan, digests: FileDigests, sheet: Path) -> str:
         )
         longer = int((np.ptp(train.corners, axis=1).max(1) * zoom > tiling.overlap).sum())
         lines.append(
-            f"member {name}: {member.tile_counts['train']} training tiles of {tiling.tile} pixels at scale "
-            f"{', '.join(map(str, tiling.scales))}; "
+            f"member {name}: up to {member.tile_counts['train']} training tiles of {tiling.tile} "
+            f"pixels at scale {', '.join(map(str, tiling.scales))}; "
             f"{longer} of {len(train)} objects exceed the overlap of {tiling.overlap}"
         )
         if longer > len(train) / 20 and member.tile_counts["train"] > len(train.scenes) * len(

@@ -28,8 +28,8 @@ from obbstack.errors import InputError, some, suggest
 from obbstack.files import parse_yaml, read_text, write_text
 from obbstack.imagery.grid import tile_grid
 from obbstack.names import RUN_MARKER, RUN_OUTPUTS
-from obbstack.presets import architecture, fitted_to_data, with_epochs
-from obbstack.settings import Group, Network, Tiling
+from obbstack.presets import SMALL_SAMPLES, architecture, fitted_to_data, with_epochs
+from obbstack.settings import Group, Network, Recipe, Tiling
 from obbstack.workflow.digests import FORMAT_MODULES, FileDigests, code_digest, digest
 from obbstack.workflow.survey import Survey, files_read_with, survey
 
@@ -43,7 +43,7 @@ TILES_IN_SHARD = 20_000
 class TrainedPlan:
     model: str
     size: str
-    settings: dict[str, Any]
+    settings: dict[str, Any]  # without the epochs, where `recipe` decides them
     pretrained: bool | Path
     start_from: Path | None
     resources: Resources
@@ -52,7 +52,7 @@ class TrainedPlan:
     tiles: dict[str, str]  # fingerprints by split, as are the next two
     detection: dict[str, str]
     merged: dict[str, str]
-    tile_counts: dict[str, int]
+    tile_counts: dict[str, int]  # at most: those of nodata, or outside an area, are not stored
     trainings: dict[str, str]  # the fingerprint of the weights that detect in each split
     alignments: dict[str, str]  # likewise; empty if the member is not aligned
     deterministic: bool
@@ -63,6 +63,10 @@ class TrainedPlan:
 
     def group(self, kind: type[Group]) -> Group:
         return settings_group(kind, self.settings)
+
+    def recipe(self, tiles: int) -> Recipe:
+        """Return how to train, given the number of tiles that an epoch covers."""
+        return settings_group(Recipe, with_epochs(self.settings, self.model, self.size, tiles))
 
     @property
     def network(self) -> Network:
@@ -171,8 +175,10 @@ def _plan_trained(
         split: sum(count * len(tile_grid(w, h, tiling, zoom)) for w, h, zoom, count in each.shapes)
         for split, each in data.splits.items()
     }
-    settings = with_epochs(settings, member.model, member.size, counts["train"])
-    groups: list[Any] = [settings_group(group, settings) for group in member.groups()]
+    # Only tiling shows how many tiles remain, so default epochs are here just a lower bound.
+    guessed = with_epochs(settings, member.model, member.size, counts["train"])
+    undecided = guessed.keys() - settings.keys() if "epochs" not in settings else set()
+    groups: list[Any] = [settings_group(group, guessed) for group in member.groups()]
     _, network, recipe, inference, merging = groups
     cutting = [asdict(tiling), asdict(data.radiometry), code_digest("tile_scenes")]
     tiles = {
@@ -201,6 +207,9 @@ def _plan_trained(
         "training data": tiles["train"],
         "code": code_digest("train_member", [module]),
     }
+    if undecided:
+        basis = {key: basis[key] for key in basis if key not in undecided}
+        basis["samples"] = SMALL_SAMPLES
     detecting = [asdict(inference), code_digest("detect_tiles")]
     if recipe.patience:  # then val, and all that scores it, decide the weights
         basis["val data"] = digest(
@@ -226,7 +235,12 @@ def _plan_trained(
         if config.device == "auto" and config.require_gpu and resources.gpu
         else config.device
     )
-    resolved = {key.name: getattr(group, key.name) for group in groups for key in fields(group)}
+    resolved = {
+        key.name: getattr(group, key.name)
+        for group in groups
+        for key in fields(group)
+        if key.name not in undecided
+    }
     return TrainedPlan(
         member.model, member.size, resolved, pretrained, member.start_from, resources, device,
         basis, tiles, detection, merged, counts, trainings, alignments, config.deterministic,

@@ -101,8 +101,8 @@ def memory_for(member: TrainedPlan, attempt: int) -> int:
 
 def minutes_for(member: TrainedPlan) -> int:
     """A generous guess, capped at the day that many clusters allow; a longer training resumes."""
-    samples = member.tile_counts["train"] * (
-        member.settings["epochs"] + member.settings["distil_epochs"]
-    )
+    tiles = member.tile_counts["train"]
+    recipe = member.recipe(tiles)
+    samples = tiles * (recipe.epochs + recipe.distil_epochs)
     per_minute = 300 if member.size == "paper" or not member.resources.gpu else 1500
     return member.resources.runtime or min(24 * 60, 30 + int(samples // per_minute))
