@@ -221,3 +221,20 @@ def test_wide_scenes_read_by_window_give_the_same_tiles(tmp_path, monkeypatch):
         cutting.read_tiles(path, tiles, Radiometry()), by_strip, strict=True
     ):
         np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("suffix", ["tif", "png"])
+def test_some_tiles_are_read_as_among_all_and_without_the_columns_beside_them(
+    tmp_path, monkeypatch, suffix, seed
+):
+    path, rng = write_raster(tmp_path / f"a.{suffix}", NOISE), np.random.default_rng(seed)
+    tiles = tile_grid(230, 150, Tiling(32, 8, (0.5, 1.0)))
+    every = dict(zip(tiles, cutting.read_tiles(path, tiles, Radiometry()), strict=True))
+    some = [t for t in tiles if t.x >= 48 and t.x + t.width <= 176 and rng.random() < 0.6]
+    windows = []
+    monkeypatch.setattr(cutting, "read_rgb", lambda *a: windows.append(a[2]) or read_rgb(*a))
+    for tile, pixels in zip(some, cutting.read_tiles(path, some, Radiometry()), strict=True):
+        np.testing.assert_array_equal(pixels, every[tile])
+    assert min(window.col_off for window in windows) >= 48
+    assert max(window.col_off + window.width for window in windows) <= 176

@@ -34,19 +34,22 @@ def _fill(pixels: Pixels, dataset: Any, radiometry: Radiometry, x: int, y: int) 
 
 def _windows(dataset: Any, radiometry: Radiometry, tiles: Sequence[Tile]) -> Iterator[Pixels]:
     """Yield each tile's window, reading every row once: PNG and JPEG cannot seek backwards."""
-    strip, top = np.empty((0, dataset.width, 3), np.uint8), 0
+    # The tiles of an area may span only a small part of the scene's width.
+    left = min((tile.x for tile in tiles), default=0)
+    width = max((tile.x + tile.width for tile in tiles), default=0) - left
+    strip, top = np.empty((0, width, 3), np.uint8), 0
     for (y, height), row in groupby(tiles, lambda tile: (tile.y, tile.height)):
-        if height * dataset.width > MOST_STRIP_PIXELS and dataset.driver not in ("PNG", "JPEG"):
+        if height * width > MOST_STRIP_PIXELS and dataset.driver not in ("PNG", "JPEG"):
             for tile in row:
                 yield _fill(
                     np.empty((height, tile.width, 3), np.uint8), dataset, radiometry, tile.x, y
                 )
             continue
         kept = strip[y - top :][:height] if y >= top else strip[:0]
-        strip, top = np.empty((height, dataset.width, 3), np.uint8), y
+        strip, top = np.empty((height, width, 3), np.uint8), y
         strip[: len(kept)] = kept
-        _fill(strip[len(kept) :], dataset, radiometry, 0, y + len(kept))
-        yield from (strip[:, tile.x : tile.x + tile.width] for tile in row)
+        _fill(strip[len(kept) :], dataset, radiometry, left, y + len(kept))
+        yield from (strip[:, tile.x - left :][:, : tile.width] for tile in row)
 
 
 def read_tiles(path: Path, tiles: Sequence[Tile], radiometry: Radiometry) -> Iterator[Pixels]:
