@@ -14,16 +14,19 @@ from obbstack.workflow.job import Job, run
 
 
 def main(job: Job) -> None:
+    member = job.params.member
     found = concatenate([parquet.load(file) for file in job.input.found])
-    merged = merge_stored(found, TileStore(Path(job.input.tiles)), job.params.member.group(Merging))
+    merged = merge_stored(found, TileStore(Path(job.input.tiles)), member.group(Merging))
     for file in job.input.alignment:
         merged = aligned(merged, read_json(Path(file)))
-    train, *held_out = (
+    train, val, test = (
         frozenset(read_json(job.params.data.folder / f"{split}.json"))
         for split in ("train", "val", "test")
     )
-    # Separate folders may reuse a name; such a scene of val or test was not trained on.
-    parquet.save(replace(merged, trained_on=train.difference(*held_out)), job.output.detections)
+    with_val = member.trainings[job.wildcards.split] != member.trainings["val"]
+    # Separate folders may reuse a name; such a held-out scene was not trained on.
+    trained_on = (train | val if with_val else train - val) - test
+    parquet.save(replace(merged, trained_on=trained_on), job.output.detections)
 
 
 if __name__ == "__main__":
