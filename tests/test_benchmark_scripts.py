@@ -14,7 +14,7 @@ from obbstack.settings import Inference
 from obbstack.training.found import Found, suppressed
 
 SCRIPT = Path(__file__).parent.parent / "benchmarks/members.py"
-BRIEF = ["--models=bbavectors", "--size=small", "--tile=96", "--no-compile"]
+BRIEF = ["--size=small", "--tile=96", "--no-compile"]
 BRIEF += ["--seconds=0", "--turns=1"]  # the least work, however fast the machine is
 NOT_WITH_TORCH_OR_TIMM = ["numba", "pyarrow", "shapely", "rasterio", "pydantic", "pandas"]
 
@@ -27,7 +27,7 @@ def rows(*options, **environment):
 
 
 def test_both_modes_are_timed_whole_alone_and_from_files():
-    found = rows("--fed")
+    found = rows("--models=rtmdet", "--fed")
     assert [row["mode"] for row in found] == ["train", "infer"]
     for row in found:
         for part in ("", "dense_", "fed_"):
@@ -37,7 +37,7 @@ def test_both_modes_are_timed_whole_alone_and_from_files():
 def test_it_needs_only_torch_timm_and_numpy(tmp_path):
     hide = f"import sys; sys.modules.update(dict.fromkeys({NOT_WITH_TORCH_OR_TIMM}))"
     (tmp_path / "sitecustomize.py").write_text(hide)
-    (row,) = rows("--modes=infer", "--tile=512", PYTHONPATH=str(tmp_path))
+    (row,) = rows("--models=bbavectors", "--modes=infer", "--tile=512", PYTHONPATH=str(tmp_path))
     assert row["boxes_per_image"] > 0
     assert row["numba"] is False
 

@@ -10,7 +10,11 @@ import tomllib
 
 import pytest
 import yaml
-from runs import REPOSITORY, TOY, Project
+from runs import PRODUCT, REPOSITORY, TOY, Project
+
+from obbstack.formats import parquet
+
+DEMO = yaml.safe_load((REPOSITORY / "config/demo.yaml").read_text())["members"]
 
 
 def build(checkout, out, *options):
@@ -30,7 +34,7 @@ def test_a_source_archive_leaves_out_a_users_own_files(tmp_path):
     assert packed == {"pyproject.toml", "README.md", "LICENSE", ".gitignore", "PKG-INFO", "src"}
 
 
-def test_a_wheel_runs_the_workflow_from_any_directory(tmp_path):
+def test_a_wheel_holds_the_whole_workflow_and_runs_it_from_any_directory(tmp_path):
     build(REPOSITORY, tmp_path / "dist")
     project = Project(tmp_path / "my project").create()
     install = [
@@ -47,21 +51,22 @@ def test_a_wheel_runs_the_workflow_from_any_directory(tmp_path):
     project.config["members"] = {"a": TOY}
     (tmp_path / "my env").symlink_to(sys.prefix)
     project.python = str(tmp_path / "my env" / os.path.relpath(sys.executable, sys.prefix))
-    project.run(NUMBA_DISABLE_JIT="1")  # compiling again for this copy would double the time
+    project.run("--until", "tile_scenes", NUMBA_DISABLE_JIT="1")  # or this copy compiles anew
+    assert len(list(project.out.glob("store/**/*.pixels"))) == 3
     where = [sys.executable, "-c", "from obbstack.workflow import ROOT; print(ROOT)"]
     assert subprocess.check_output(where, env=project.env, text=True).strip() == str(
         project.code / "src/obbstack"
     )
-    assert set(project.detections()) == {
-        "members/a/val.parquet",
-        "members/a/test.parquet",
-        "ensemble/test.parquet",
-    }
+    for name in PRODUCT:
+        for file in [REPOSITORY / name, *(REPOSITORY / name).rglob("*")]:
+            if file.is_file() and "__pycache__" not in file.parts:
+                home = project.code if name == "src" else project.code / "src/obbstack"
+                assert (home / file.relative_to(REPOSITORY)).read_bytes() == file.read_bytes()
 
 
 def test_the_workflow_works_as_a_module_under_a_prefix(tmp_path):
     project = Project(tmp_path).create()
-    project.config["members"] = {"a": TOY}
+    project.config |= {"members": {"rcnn": DEMO["rcnn"] | {"epochs": 1}}, "retrain_with_val": True}
     (tmp_path / "outer.yaml").write_text(yaml.safe_dump({"boxes": project.config}))
     (tmp_path / "Snakefile").write_text(
         'from obbstack.workflow import ROOT\nconfigfile: "outer.yaml"\n'
@@ -78,6 +83,8 @@ def test_the_workflow_works_as_a_module_under_a_prefix(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert (tmp_path / "boxes/report.html").exists()
+    found = [parquet.load(tmp_path / f"boxes/members/rcnn/{s}.parquet") for s in ("val", "test")]
+    assert [len(boxes.trained_on) for boxes in found] == [8, 8 + 6]
 
 
 def test_pins_hold_no_addresses_and_the_conda_environment_has_what_rules_import():
@@ -94,14 +101,10 @@ def test_pins_hold_no_addresses_and_the_conda_environment_has_what_rules_import(
 @pytest.mark.skipif(
     "OBBSTACK_TEST_SLURM" not in os.environ, reason="needs the test cluster that .ci/slurm starts"
 )
-def test_the_demo_finishes_on_slurm_and_a_cancelled_training_resumes(tmp_path):
+def test_a_run_finishes_on_slurm_and_a_cancelled_training_resumes(tmp_path):
     inside = os.environ["OBBSTACK_TEST_SLURM"].split()
     project = Project(tmp_path).create()
-    demo = yaml.safe_load((REPOSITORY / "config/demo.yaml").read_text())["members"]
-    project.config["members"] = {
-        "centre": demo["centre"] | {"epochs": 40},
-        "rcnn": demo["rcnn"] | {"epochs": 1},
-    }
+    project.config["members"] = {"centre": DEMO["centre"] | {"epochs": 40}}
     project.config["resources"] = {"threads": 1, "mem_mb": 2000}
     polling = [
         "--slurm-status-command",

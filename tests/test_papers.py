@@ -64,7 +64,12 @@ LAYOUTS = {  # images, labels, their format, the split lists, and the names of t
         ("airplane", "ship"),
     ),
 }
-SLOW = ("obbstacking-dota", "obbstacking-(fair1m|weights)", "bbavectors-hrsc")
+FAMILIES = [
+    "obbstacking-dota",
+    "obbstacking-(fair1m|weights)",
+    "bbavectors-dota",
+    "bbavectors-hrsc",
+]
 PAPERS = sorted(path.stem for path in (REPOSITORY / "config/papers").glob("*.yaml"))
 
 
@@ -180,10 +185,8 @@ def test_a_paper_config_plans_at_full_size(paper, tmp_path):
     assert {member.size for member in plan.trained.values()} == {"paper"}
 
 
-@pytest.mark.parametrize(
-    "family",
-    ["bbavectors-dota", *(pytest.param(family, marks=pytest.mark.slow) for family in SLOW)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
 def test_paper_configs_run_to_their_tables_and_share_their_trainings(family, tmp_path):
     project = Project(tmp_path).create()
     for paper in (paper for paper in PAPERS if re.match(family, paper)):

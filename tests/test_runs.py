@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -26,6 +27,7 @@ from support import (
 )
 
 from obbstack.formats import parquet
+from obbstack.formats.reading import read
 from obbstack.formats.writing import write
 from obbstack.workflow.launching import locked
 
@@ -138,7 +140,12 @@ def test_a_run_of_imported_members_needs_no_images_and_ends_in_submissions(tmp_p
         f"m{k}": {"detections": {"val": f"val{k}.zip", "test": f"test{k}.zip"}} for k in range(2)
     }
     project.config = {"dataset": {"labels": {"val": "val-labels"}}, "members": members}
-    assert "val, out of fold" in project.run().stdout
+    published = {"m0": {"ap50": 72.32}, "m1": {"ap50": 68.87}}
+    project.config["paper"] = {"title": "Table 9", "rows": published, "scores": "scores.yaml"}
+    (tmp_path / "scores.yaml").write_text("m0: 0.7188\n")
+    said = project.run().stdout
+    assert "val, out of fold" in said
+    assert re.search(r"Table 9.*\nm0 +72.32 +71.88\nm1 +68.87 +[\d.]+ \(val\)", said, re.S), said
     zips = sorted(file.stem for file in project.out.glob("submissions/*"))
     assert zips == ["ensemble", "m0", "m1", "nms", "obbstacking", "wbf"]
     with zipfile.ZipFile(project.out / "submissions/ensemble.zip") as archive:
@@ -146,10 +153,9 @@ def test_a_run_of_imported_members_needs_no_images_and_ends_in_submissions(tmp_p
     assert len(lines) == len(parquet.load(project.out / "ensemble/test.parquet")) > 200
 
 
-def test_an_imported_member_stacks_beside_a_trained_one(tmp_path):
-    from obbstack.formats.reading import read
-
-    project = Project(tmp_path).create()
+@pytest.mark.xdist_group("runs")
+def test_an_imported_member_stacks_beside_a_trained_one(finished, tmp_path):
+    project = Project(shutil.copytree(finished.folder, tmp_path, dirs_exist_ok=True))
     labels = read(tmp_path / "data/labelTxt")
     write(
         replace(labels, corners=labels.corners + 1, columns={"score": np.full(len(labels), 0.8)}),
