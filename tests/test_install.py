@@ -66,7 +66,8 @@ def test_a_wheel_holds_the_whole_workflow_and_runs_it_from_any_directory(tmp_pat
 
 def test_the_workflow_works_as_a_module_under_a_prefix(tmp_path):
     project = Project(tmp_path).create()
-    project.config |= {"members": {"rcnn": DEMO["rcnn"] | {"epochs": 1}}, "retrain_with_val": True}
+    rcnn = DEMO["rcnn"] | {"epochs": 1, "views": 1, "align_to_labels": False}
+    project.config |= {"members": {"rcnn": rcnn}, "retrain_with_val": True}
     (tmp_path / "outer.yaml").write_text(yaml.safe_dump({"boxes": project.config}))
     (tmp_path / "Snakefile").write_text(
         'from obbstack.workflow import ROOT\nconfigfile: "outer.yaml"\n'
