@@ -23,7 +23,7 @@ def main(job: Job) -> None:
         frozenset(read_json(job.params.data.folder / f"{split}.json"))
         for split in ("train", "val", "test")
     )
-    with_val = member.trainings[job.wildcards.split] != member.trainings["val"]
+    with_val = member.learns_from(member.trainings[job.wildcards.split]) != ("train",)
     # Separate folders may reuse a name; such a held-out scene was not trained on.
     trained_on = (train | val if with_val else train - val) - test
     parquet.save(replace(merged, trained_on=trained_on), job.output.detections)
