@@ -170,6 +170,7 @@ def measure(model: str, mode: str, args: argparse.Namespace) -> dict:
         row["fed_images_per_s"] = attempt(getattr(member_feeding, mode), case, images)
     call = (time_peer,) if ON_GPU else (apart, time_peer)
     timed = {name: attempt(*call, name, model, mode, args) for name in rivals(case, mode, args)}
+    release()  # a peer may have filled the GPU, and the next case starts before we exit
     return row | {"peers": {name: peer for name, peer in timed.items() if peer}}
 
 
