@@ -26,6 +26,7 @@ def rows(*options, **environment):
     return json.loads(done.stdout)
 
 
+@pytest.mark.slow
 def test_both_modes_are_timed_whole_alone_and_from_files():
     found = rows("--models=rtmdet", "--fed")
     assert [row["mode"] for row in found] == ["train", "infer"]

@@ -82,7 +82,9 @@ def test_the_published_schedules():
     ] == pytest.approx([1, 0.05])
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(
+    "model", [pytest.param(m, marks=[pytest.mark.slow] * (m == "redet")) for m in MODELS]
+)
 def test_every_model_overfits_a_few_tiles(model):
     tiles = drawn_tiles(2)
     detector, recipe, _ = member(
