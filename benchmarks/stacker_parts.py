@@ -6,6 +6,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from obbstack import jobs
 from obbstack.ensemble import blending, context, corrections, surroundings
@@ -39,6 +40,7 @@ def main() -> None:
     parser.add_argument("run", type=Path)
     parser.add_argument("--draws", type=int, default=3, help="ways to draw the folds")
     args = parser.parse_args()
+    threadpool_limits(1, "blas")  # as the product's own jobs do
     members = {
         folder.name: concatenate([read(folder / f"{split}.parquet") for split in ("val", "test")])
         for folder in sorted(args.run.glob("members/*"))
@@ -50,11 +52,11 @@ def main() -> None:
     def show(name: str, method: str) -> None:
         folds = (assign_folds(labels, seed) for seed in range(args.draws))
         fused = (cross_validated(pool, labels, fold, partial(fit, method)) for fold in folds)
-        scores = [100 * area_metrics(labels, match(labels, boxes))[1] for boxes in fused]
+        scores = [100 * area_metrics(labels, match(labels, boxes))[-1] for boxes in fused]
         print(f"{name:<36}{np.mean(scores):5.1f}  spread {np.ptp(scores):.1f}", flush=True)
 
     for name, scores in member_scores(pool, labels).items():
-        print(f"{name:<36}{100 * scores[1]:5.1f}")
+        print(f"{name:<36}{100 * scores[-1]:5.1f}")
     for method in ("obbstacking", "wbf", "context"):
         show(method, method)
     for part, change in WITHOUT.items():
