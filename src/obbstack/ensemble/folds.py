@@ -13,6 +13,7 @@ from obbstack.table import Boxes, concatenate
 FOLDS = 5
 FEWEST_SCENES = 10  # with fewer, blocks of a scene stand in for scenes
 FEWEST_LABELS_IN_BLOCK = 8
+BOXES_A_LABEL = 50  # a member's fainter ones come at a precision under 2%, and add next to no AP
 BOXES_FOR_THREADS = (20_000, 800_000)
 
 
@@ -65,6 +66,21 @@ def thinned(pool: Pool, labels: Boxes, most: int) -> tuple[Pool, Boxes]:
     kept = np.zeros(len(order), bool)
     kept[order] = counts.cumsum() - counts < most
     return pool.take(kept[pool.boxes.scene]), labels.take(kept[labels.scene])
+
+
+def trial_sample(pool: Pool, labels: Boxes, most: int) -> tuple[Pool, Boxes]:
+    """Thin for comparing APs, where a flood of faint boxes must not cost the labelled scenes."""
+    if len(pool.boxes) <= most:
+        return pool, labels
+    boxes, classes = pool.boxes, len(labels.classes)
+    allowed = BOXES_A_LABEL * np.maximum(np.bincount(labels.label, minlength=classes), 1)
+    group, kept = pool.member * classes + boxes.label, np.ones(len(boxes), bool)
+    counts = np.bincount(group, minlength=len(pool.members) * classes)
+    for flooded in np.flatnonzero(counts > np.tile(allowed, len(pool.members))):
+        rows = np.flatnonzero(group == flooded)
+        falling = rows[np.argsort(-boxes.score[rows], kind="stable")]
+        kept[falling[allowed[flooded % classes] :]] = False
+    return thinned(pool if kept.all() else pool.take(kept), labels, most)
 
 
 def assign_folds(labels: Boxes, seed: int = 0) -> Ints:
