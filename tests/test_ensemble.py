@@ -14,11 +14,11 @@ from support import (
 
 import obbstack
 from obbstack import InputError, jobs
-from obbstack.ensemble import batching, folds, selection
+from obbstack.ensemble import batching, folds
 from obbstack.ensemble.alignment import aligned, measure_alignment
 from obbstack.ensemble.analyses import analyse
 from obbstack.ensemble.cutoffs import fit_cutoffs, for_map
-from obbstack.ensemble.folds import thinned, trial_sample
+from obbstack.ensemble.folds import thinned
 from obbstack.ensemble.linear import logistic, sigmoid, solve
 from obbstack.ensemble.model import Model
 from obbstack.ensemble.pool import make_pool
@@ -183,10 +183,10 @@ def with_faint_flood(boxes, count, seed=0):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_trial_sample_keeps_each_members_surest_boxes_of_a_class(seed):
+def test_thinning_keeps_each_members_surest_boxes_of_a_class(seed):
     labels, members = world(seed, scenes=10, per_scene=4)
     members["b"] = with_faint_flood(members["b"], 5000, seed)
-    pool, kept = trial_sample(make_pool(members), labels, 3000)
+    pool, kept = thinned(make_pool(members), labels, 3000)
     assert len(kept) == len(labels)
     for name, boxes in pool.by_member().items():
         for label in labels.classes:
@@ -196,11 +196,15 @@ def test_a_trial_sample_keeps_each_members_surest_boxes_of_a_class(seed):
             assert sorted(found.score) == sorted(whole.score)[-folds.BOXES_A_LABEL * len(truth) :]
 
 
-def test_a_flood_of_faint_boxes_leaves_auto_the_labels_to_choose_on(monkeypatch):
+def test_a_flood_of_faint_boxes_leaves_the_labels_to_choose_and_fit_on(monkeypatch):
     labels, members = world(0, 20, 5, a={"grow": 1.3}, b={"grow": 1.3})
     members["b"] = with_faint_flood(members["b"], 60_000)
-    monkeypatch.setattr(selection, "MOST_BOXES_TO_CHOOSE", 6000)
-    assert jobs.fit(labels, members).method == "context"
+    whole = ap(labels, jobs.fuse(members, jobs.fit(labels, members, "context")))
+    monkeypatch.setattr("obbstack.ensemble.selection.MOST_BOXES_TO_CHOOSE", 6000)
+    monkeypatch.setattr("obbstack.ensemble.model.MOST_BOXES_TO_FIT", 6000)
+    model = jobs.fit(labels, members)
+    assert model.method == "context"
+    assert ap(labels, jobs.fuse(members, model)) == pytest.approx(whole, abs=0.01)
 
 
 def test_context_removes_systematic_box_errors_and_beats_obbstacking_on_new_scenes():

@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_limits
 
 from obbstack.ensemble import comparison, selection
 from obbstack.ensemble.analyses import leak_warnings
-from obbstack.ensemble.folds import trial_sample
+from obbstack.ensemble.folds import thinned
 from obbstack.ensemble.model import Model, unlearned
 from obbstack.ensemble.pool import Pool, make_pool
 from obbstack.errors import InputError, some, suggest
@@ -127,7 +127,7 @@ def fit(
     pool, labels, _ = _fitting_pool(labels, members, scenes, classes, tiles)
     model = selection.fit(method, pool, labels, iou, weights)
     for warning in leak_warnings(
-        selection.member_scores(*trial_sample(pool, labels, BOXES_TO_SPOT_A_LEAK))
+        selection.member_scores(*thinned(pool, labels, BOXES_TO_SPOT_A_LEAK))
     ):
         log.warning("%s", warning)
     return model

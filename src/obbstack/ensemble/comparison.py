@@ -10,7 +10,7 @@ import numpy as np
 
 from obbstack.arrays import Floats
 from obbstack.ensemble.analyses import analyse, leak_warnings
-from obbstack.ensemble.folds import FOLDS, assign_folds, trial_sample, with_enough_scenes
+from obbstack.ensemble.folds import FOLDS, assign_folds, thinned, with_enough_scenes
 from obbstack.ensemble.pool import Pool
 from obbstack.ensemble.selection import (
     CORRECTED,
@@ -146,7 +146,7 @@ def losses_without(pool: Pool, labels: Boxes, method: str) -> dict[str, dict[str
     """Return how much a method's out-of-fold AP falls when each member is dropped."""
     if len(pool.members) < 2:
         return {}
-    pool, labels = with_enough_scenes(*trial_sample(pool, labels, MOST_BOXES_TO_CHOOSE))
+    pool, labels = with_enough_scenes(*thinned(pool, labels, MOST_BOXES_TO_CHOOSE))
     fold = assign_folds(labels)
     losses = {}
     progress = Progress("members dropped", len(pool.members))

@@ -53,8 +53,23 @@ def with_enough_scenes(pool: Pool, labels: Boxes) -> tuple[Pool, Boxes]:
     return _in_blocks(pool, labels, np.ceil(2 * FEWEST_SCENES * counts / max(len(labels), 1)))
 
 
+def _without_floods(pool: Pool, labels: Boxes) -> Pool:
+    """Keep each member's surest boxes of a class, so that its faint ones cost no labelled scene."""
+    boxes, classes = pool.boxes, len(labels.classes)
+    allowed = BOXES_A_LABEL * np.maximum(np.bincount(labels.label, minlength=classes), 1)
+    group, kept = pool.member * classes + boxes.label, np.ones(len(boxes), bool)
+    counts = np.bincount(group, minlength=len(pool.members) * classes)
+    for flooded in np.flatnonzero(counts > np.tile(allowed, len(pool.members))):
+        rows = np.flatnonzero(group == flooded)
+        falling = rows[np.argsort(-boxes.score[rows], kind="stable")]
+        kept[falling[allowed[flooded % classes] :]] = False
+    return pool if kept.all() else pool.take(kept)
+
+
 def thinned(pool: Pool, labels: Boxes, most: int) -> tuple[Pool, Boxes]:
     """Keep a seeded sample of scenes with about ``most`` boxes: a few hundred weights need no more."""
+    if len(pool.boxes) > most:
+        pool = _without_floods(pool, labels)
     if len(pool.boxes) <= most:
         return pool, labels
     counts = np.bincount(pool.boxes.scene, minlength=len(labels.scenes))
@@ -66,21 +81,6 @@ def thinned(pool: Pool, labels: Boxes, most: int) -> tuple[Pool, Boxes]:
     kept = np.zeros(len(order), bool)
     kept[order] = counts.cumsum() - counts < most
     return pool.take(kept[pool.boxes.scene]), labels.take(kept[labels.scene])
-
-
-def trial_sample(pool: Pool, labels: Boxes, most: int) -> tuple[Pool, Boxes]:
-    """Thin for comparing APs, where a flood of faint boxes must not cost the labelled scenes."""
-    if len(pool.boxes) <= most:
-        return pool, labels
-    boxes, classes = pool.boxes, len(labels.classes)
-    allowed = BOXES_A_LABEL * np.maximum(np.bincount(labels.label, minlength=classes), 1)
-    group, kept = pool.member * classes + boxes.label, np.ones(len(boxes), bool)
-    counts = np.bincount(group, minlength=len(pool.members) * classes)
-    for flooded in np.flatnonzero(counts > np.tile(allowed, len(pool.members))):
-        rows = np.flatnonzero(group == flooded)
-        falling = rows[np.argsort(-boxes.score[rows], kind="stable")]
-        kept[falling[allowed[flooded % classes] :]] = False
-    return thinned(pool if kept.all() else pool.take(kept), labels, most)
 
 
 def assign_folds(labels: Boxes, seed: int = 0) -> Ints:

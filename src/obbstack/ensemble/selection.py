@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from obbstack.arrays import Floats, Ints
-from obbstack.ensemble.folds import assign_folds, out_of_fold, trial_sample, with_enough_scenes
+from obbstack.ensemble.folds import assign_folds, out_of_fold, thinned, with_enough_scenes
 from obbstack.ensemble.model import Model, fit_method, one_member, unlearned
 from obbstack.ensemble.pool import Pool
 from obbstack.ensemble.targets import TooFewHits, fit_calibration
@@ -72,7 +72,7 @@ def fit_auto(pool: Pool, labels: Boxes) -> Model:
     learners: dict[str, Learner] = {
         name: partial(fit_method, name) for name in FUSIONS if len(pool.members) > 1
     }
-    trial, truth = with_enough_scenes(*trial_sample(pool, labels, MOST_BOXES_TO_CHOOSE))
+    trial, truth = with_enough_scenes(*thinned(pool, labels, MOST_BOXES_TO_CHOOSE))
     best = best_member(trial, truth)
     member, fold = f"member {best}", assign_folds(truth)
     learners = {member: lambda seen, _: one_member(best, seen), **learners}
