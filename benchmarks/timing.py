@@ -10,9 +10,12 @@ OBBSTACK = (sys.executable, "-m", "obbstack")
 
 
 def best_of(call: Callable[[], object], repeats: int = 3, patience: float = 4.0) -> float:
-    """The least wall time of a few calls. A slow call is not repeated."""
+    """The least wall time of a few calls, which stop once they have used up the patience.
+
+    The first call does not use it up, since its time may be numba's compiling.
+    """
     times = []
-    while len(times) < repeats and sum(times) < patience:
+    while len(times) < repeats and sum(times[1:]) < patience:
         started = time.perf_counter()
         call()
         times.append(time.perf_counter() - started)
